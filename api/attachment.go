@@ -1,0 +1,81 @@
+package api
+
+import "time"
+
+// Attachment is one GPU in one container.
+type Attachment struct {
+	ID       string          `json:"id"`
+	State    AttachmentState `json:"state"`
+	Node     string          `json:"node"`
+	Resource string          `json:"resource"`
+	// Source says who asked: [SourceSocket].
+	Source    string `json:"source"`
+	Namespace string `json:"namespace"`
+	Pod       string `json:"pod"`
+	PodUID    string `json:"podUID"`
+	Container string `json:"container"`
+	// Gang is the same for attachments that were reserved together and leave together.
+	Gang string `json:"gang,omitempty"`
+	// GPU is zero while the state is [StateReserving].
+	GPU GPU `json:"gpu,omitzero"`
+	// SlavePod is the pod, in the namespace "gpuhotplug", that holds the GPU in the scheduler's books.
+	SlavePod   string    `json:"slavePod"`
+	AttachedAt time.Time `json:"attachedAt,omitzero"`
+}
+
+// SourceSocket marks an attachment that was asked for on the socket.
+const SourceSocket = "socket"
+
+// AttachmentState is [StateAttached], or says what the attachment waits for.
+type AttachmentState string
+
+// The states of an attachment.
+const (
+	// StateAttached means that the container can open the GPU.
+	StateAttached AttachmentState = "attached"
+	// StateReserving waits for the kubelet to allocate a GPU to the slave pod.
+	StateReserving AttachmentState = "reserving"
+	// StateGranting has its GPU reserved, and waits for the container to be given access.
+	StateGranting AttachmentState = "granting"
+	// StateWaitingForContainer keeps its GPU reserved while the container restarts.
+	StateWaitingForContainer AttachmentState = "waiting-for-container"
+	// StateWaitingForGPU lost its slave pod. Access is revoked until the same GPU is reserved again.
+	StateWaitingForGPU AttachmentState = "waiting-for-gpu"
+	// StateRevoking is on its way out, and waits for the processes that hold the GPU to end.
+	StateRevoking AttachmentState = "revoking"
+	// StateReleasing has left the container, and waits for its slave pod to be deleted.
+	StateReleasing AttachmentState = "releasing"
+	// StateDetached appears only in the result of a detach.
+	StateDetached AttachmentState = "detached"
+)
+
+// Result is the answer to a request that changes something.
+type Result struct {
+	// Attachments are the ones that the request added or removed.
+	Attachments []Attachment `json:"attachments"`
+	Warnings    []Warning    `json:"warnings,omitempty"`
+}
+
+// ListResult is the answer to list.
+type ListResult struct {
+	Attachments []Attachment `json:"attachments"`
+}
+
+// Warning is something that the caller should know of a request that succeeded.
+type Warning struct {
+	// Code is stable across releases.
+	Code    string `json:"code"`
+	Message string `json:"message"`
+}
+
+// The codes of warnings.
+const (
+	// WarnNotEnforced says that the container can open the GPU with or without an attachment.
+	WarnNotEnforced = "not-enforced"
+	// WarnEndedInit says that a forced detach ended the container's first process.
+	WarnEndedInit = "ended-pid-1"
+	// WarnNodeLeft says that a device node could not be removed from the container. It opens nothing.
+	WarnNodeLeft = "node-left"
+	// WarnNoUVM says that the host has no nvidia-uvm device, which CUDA needs.
+	WarnNoUVM = "no-uvm"
+)

@@ -1,0 +1,48 @@
+package api
+
+// GPU identifies one of the node's GPUs.
+type GPU struct {
+	UUID string `json:"uuid"`
+	// Index is the number that nvidia-smi shows on the host.
+	Index int `json:"index"`
+	// Minor is the N of /dev/nvidiaN. It often differs from Index.
+	Minor int    `json:"minor"`
+	Name  string `json:"name"`
+	// BusID is the PCI address, as nvidia-smi shows it.
+	BusID string `json:"busID,omitempty"`
+}
+
+// GPUState says who has a GPU.
+type GPUState string
+
+// The states of a GPU.
+const (
+	GPUFree GPUState = "free"
+	// GPUAllocated was given by the kubelet to an ordinary pod.
+	GPUAllocated GPUState = "allocated"
+	// GPUAttached is hot-plugged.
+	GPUAttached GPUState = "attached"
+	// GPUUnavailable does not answer, or is not offered by the device plugin.
+	GPUUnavailable GPUState = "unavailable"
+)
+
+// GPUStatus is a GPU and who has it.
+type GPUStatus struct {
+	GPU
+	State   GPUState `json:"state"`
+	Holders []Holder `json:"holders,omitempty"`
+}
+
+// Holder is a container that has a GPU.
+type Holder struct {
+	Namespace string `json:"namespace"`
+	Pod       string `json:"pod"`
+	Container string `json:"container"`
+	// Attachment is the attachment's ID, when the GPU is hot-plugged.
+	Attachment string `json:"attachment,omitempty"`
+}
+
+// GPUsResult is the answer to gpus.
+type GPUsResult struct {
+	GPUs []GPUStatus `json:"gpus"`
+}

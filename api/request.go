@@ -1,0 +1,58 @@
+package api
+
+// The methods of the socket.
+const (
+	MethodAttach = "attach"
+	MethodDetach = "detach"
+	MethodList   = "list"
+	MethodGPUs   = "gpus"
+	MethodStatus = "status"
+)
+
+// AttachRequest asks for more GPUs in a running container. It gets all of them or none.
+type AttachRequest struct {
+	// Namespace is "default" when empty.
+	Namespace string `json:"namespace,omitempty"`
+	Pod       string `json:"pod"`
+	// Container may be empty when the pod has one container or names a default.
+	Container string `json:"container,omitempty"`
+	// PodUID, when set, keeps a late call from reaching a new pod of the same name.
+	PodUID string `json:"podUID,omitempty"`
+	// Count is 1 when nil.
+	Count *int `json:"count,omitempty"`
+	// Gang reserves the GPUs together, which lets the device plugin pick well-connected ones.
+	// A gang is detached as a whole.
+	Gang bool `json:"gang,omitempty"`
+	// RequestID makes a repeated request happen once. [Client] makes one up when it is empty.
+	RequestID string `json:"requestID,omitempty"`
+}
+
+// DetachRequest takes hot-plugged GPUs back. Set exactly one of Pod, IDs and All.
+type DetachRequest struct {
+	// Namespace is "default" when empty.
+	Namespace string `json:"namespace,omitempty"`
+	Pod       string `json:"pod,omitempty"`
+	// Container narrows the request to one of the pod's containers.
+	Container string `json:"container,omitempty"`
+	// PodUID, when set, keeps a late call from reaching a new pod of the same name.
+	PodUID string `json:"podUID,omitempty"`
+	// GPUs narrows the request to these: each a UUID, a unique UUID prefix, an index or a PCI bus ID.
+	// Nil means all that were hot-plugged into the pod; an empty list is invalid.
+	GPUs []string `json:"gpus,omitzero"`
+	// IDs names attachments. An empty list is invalid.
+	IDs []string `json:"ids,omitzero"`
+	// All empties the node.
+	All bool `json:"all,omitempty"`
+	// Force ends the container's processes that hold the GPUs.
+	Force bool `json:"force,omitempty"`
+	// Grace is the time between SIGTERM and SIGKILL under Force. It is 10s when nil.
+	Grace *Duration `json:"grace,omitempty"`
+	// RequestID makes a repeated request happen once. [Client] makes one up when it is empty.
+	RequestID string `json:"requestID,omitempty"`
+}
+
+// ListRequest filters attachments. An empty field matches everything.
+type ListRequest struct {
+	Namespace string `json:"namespace,omitempty"`
+	Pod       string `json:"pod,omitempty"`
+}
