@@ -1,0 +1,39 @@
+# shellcheck shell=bash
+# What the node takes from the distribution.
+
+# The node's root is an overlay of the machine's, so these have to be installed on the machine.
+system_packages=(ca-certificates dbus iproute2 jq libc6-dev libseccomp-dev openssl pkg-config procps systemd)
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+update_package_lists() {
+  [[ -n ${package_lists_fresh:-} ]] || as_root apt-get -qq -o DPkg::Lock::Timeout=300 update
+  package_lists_fresh=1
+}
+
+install_system_packages() {
+  local package missing=()
+  for package in "${system_packages[@]}"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  say "Installing from apt: ${missing[*]}"
+  update_package_lists
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Unpacked and not installed: busybox-static would replace the machine's own busybox.
+install_debs() {
+  local deb
+  update_package_lists
+  apt-get -qq -o APT::Sandbox::User=root download busybox-static containernetworking-plugins
+  for deb in *.deb; do
+    dpkg-deb --extract "$deb" .
+    rm "$deb"
+  done
+  mkdir -p bin
+  [[ -e bin/busybox ]] || ln -s ../usr/bin/busybox bin/
+}

@@ -1,0 +1,47 @@
+# shellcheck shell=bash disable=SC2154
+# GPUs without hardware. No driver owns their device numbers, so open() fails with
+# ENXIO where the cgroup allows the device and with EPERM where it does not.
+
+# As on real machines, the index is not the minor.
+list_gpus() {
+  local index
+  for ((index = 0; index < NODE_GPUS; index++)); do
+    printf 'GPU-%08d-0000-4000-8000-%012d %d 00000000:%02X:00.0 Stand-in GPU\n' \
+      "$index" "$index" $((NODE_GPUS - 1 - index)) $((0x10 + index))
+  done
+}
+
+install_driver() {
+  local dir lib
+  lib=$root/usr/lib/$(uname -m)-linux-gnu
+  rm -f "$lib"/libnvidia-ml.so*
+  cp "$(part_dir standin)/libnvidia-ml.so.1" "$lib/"
+  ldconfig -r "$root"
+  for dir in "$root"/etc/nvml-standin{,-plugin}; do
+    mkdir -p "$dir"
+    list_gpus >"$dir/gpus"
+    touch "$dir"/{processes,faults}
+  done
+  enable_unit multi-user.target nvidia-device-plugin
+}
+
+# The kernel deals this major at run time, so another driver may have the usual one.
+uvm_major() {
+  local major=509
+  while grep -q "^$major " /proc/devices; do major=$((major - 1)); done
+  echo "$major"
+}
+
+make_gpu_nodes() {
+  local minor
+  for ((minor = 0; minor < NODE_GPUS; minor++)); do
+    mknod -m 666 "$root/dev/nvidia$minor" c 195 "$minor"
+  done
+  mknod -m 666 "$root/dev/nvidiactl" c 195 255
+  mknod -m 666 "$root/dev/nvidia-uvm" c "$(uvm_major)" 0
+  mknod -m 666 "$root/dev/nvidia-uvm-tools" c "$(uvm_major)" 1
+}
+
+proc_devices() {
+  sed -e '/ nvidia/d' -e "/^Character/a 195 nvidia\n195 nvidiactl\n$(uvm_major) nvidia-uvm" /proc/devices
+}

@@ -1,0 +1,85 @@
+# shellcheck shell=bash disable=SC2154
+# up, reboot and down.
+
+ready_timeout=180
+
+# One of them at a time for each name.
+lock_node() {
+  mkdir -p "$state_root"
+  exec 9>"$state.lock"
+  flock 9
+}
+
+stopped() { ! running "$1"; }
+
+# The kernel ends a PID namespace with its init.
+kill_init() {
+  running init || return 0
+  kill -KILL "$pid" 2>/dev/null || true
+  each_cgroup thaw_cgroup
+}
+
+booted() {
+  running init && return
+  [[ ! -s $state/supervisor ]] || running supervisor && return 1
+  cat "$state/log" >&2
+  node_down
+  die "node $NODE_NAME did not boot"
+}
+
+# After a reboot the API server still has the old status: the boot ID tells them apart.
+ready() {
+  local status='{.status.nodeInfo.bootID} {.status.conditions[?(@.type=="Ready")].status}'
+  status+=' {.status.allocatable.nvidia\.com/gpu}{.spec.taints[?(@.key!="node.kubernetes.io/unschedulable")]}'
+  booted && inside systemctl --quiet is-active kube-scheduler kube-controller-manager 2>/dev/null &&
+    inside systemctl --quiet is-active nvidia-device-plugin &&
+    [[ $(inside kubectl --request-timeout=5s get node "$NODE_NAME" -o "jsonpath=$status" 2>/dev/null) == \
+      "$(<"$state/boot-id") True $(<"$state/gpus")" ]] &&
+    inside kubectl --request-timeout=5s get serviceaccount/default configmap/kube-root-ca.crt >/dev/null 2>&1
+}
+
+wait_until_ready() {
+  if ! wait_interval=0.3 wait_until "$ready_timeout" ready; then
+    inside journalctl --no-pager --lines 40 >&2 || cat "$state/log" >&2
+    die "node $NODE_NAME is not ready after $ready_timeout s: look around with '$self shell', then run '$self down'"
+  fi
+  say "Node $NODE_NAME is ready after $SECONDS s"
+}
+
+node_up() {
+  local part
+  stopped supervisor || die "node $NODE_NAME is already up: run '$self down' first, or set another NODE_NAME"
+  check_machine
+  for part in "${parts[@]}"; do
+    installed "$part" || die "$part is missing from $cache or out of date: run $here/install"
+  done
+  node_down
+  mkdir "$state"
+  plan_cgroups
+  echo "$NODE_GPUS" >"$state/gpus"
+  trap 'node_down; exit 130' INT TERM HUP
+  setsid --fork unshare --mount "$here/supervise" "$state" </dev/null >"$state/log" 2>&1 9>&-
+  wait_until_ready
+}
+
+node_reboot() {
+  require_init
+  touch "$state/reboot"
+  kill_init
+  wait_until 60 test ! -e "$state/reboot" || die "node $NODE_NAME does not stop: see $state/log"
+  wait_until_ready
+}
+
+# Also for a node that is still booting, whose init is not known yet.
+killed() {
+  kill_init
+  stopped supervisor && stopped init
+}
+
+node_down() {
+  [[ -d $state ]] || return 0
+  rm -f "$state/reboot"
+  wait_until 60 killed || die "node $NODE_NAME does not stop: look for processes in state D"
+  each_cgroup remove_cgroup
+  rm -rf "$state"
+}

@@ -1,0 +1,44 @@
+# shellcheck shell=bash disable=SC2154
+# Finds a node by its name. Its folder, $state, holds:
+#   init, supervisor  the two processes, each as "PID START_TIME"
+#   cgroups           the node's cgroup in each hierarchy
+#   gpus, boot-id     what the kubelet has to report before the node counts as ready
+#   reboot            exists while the supervisor is to boot the node again
+#   log               what the supervisor printed
+
+# shellcheck disable=SC2034
+state_root=/run/gpuhotplug-node
+node_path=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+
+# identify PID|self: sets $identity, which a later process with the same PID does not share.
+identify() {
+  local stat fields
+  { read -r stat <"/proc/$1/stat"; } 2>/dev/null || return
+  read -ra fields <<<"${stat##*) }"
+  identity="${stat%% *} ${fields[19]}"
+  [[ ${fields[0]} != Z ]]
+}
+
+# running init|supervisor: sets $pid, if that process is alive.
+running() {
+  local started
+  { read -r pid started <"$state/$1"; } 2>/dev/null && identify "$pid" && [[ $identity == "$pid $started" ]]
+}
+
+require_init() {
+  running init || die "node $NODE_NAME is not up: start it with NODE_NAME=$NODE_NAME $self up"
+}
+
+init_pid() {
+  require_init
+  echo "$pid"
+}
+
+# enter [VAR=VALUE]... CMD...: replaces this shell by the command, on the node.
+enter() {
+  require_init
+  exec nsenter --target "$pid" --mount --uts --ipc --net --pid --cgroup --root --wd \
+    env -i PATH="$node_path" HOME=/root TERM="${TERM:-dumb}" "$@"
+}
+
+inside() { (enter "$@") </dev/null; }

@@ -1,0 +1,9 @@
+# shellcheck shell=bash disable=SC2034
+# What the test node runs. Packages from apt come in the distribution's version.
+
+KUBERNETES_VERSION=1.34.3 # must be on conda-forge
+ETCD_VERSION=3.6.17       # the 3.4 of Debian and conda-forge is too old for the API server's watches
+CONTAINERD_VERSION=2.3.7
+RUNC_VERSION=1.4.1
+DEVICE_PLUGIN_VERSION=0.20.2
+GO_NVML_VERSION=0.13.4-1 # its nvml.h is the stand-in driver's interface

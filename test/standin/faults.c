@@ -1,0 +1,53 @@
+// Makes calls fail or hang as the faults file says: "FUNCTION GPU ACTION" a line.
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "standin.h"
+
+enum { HANG = -1, MALFORMED = -2 };
+
+// "nvmlInit" also names nvmlInit_v2, because callers do not choose the version that their binding uses.
+static bool names_function(const char *pattern, const char *function) {
+  size_t length = strlen(pattern);
+  if (strcmp(pattern, "*") == 0) return true;
+  if (strncmp(pattern, function, length) != 0) return false;
+  return function[length] == '\0' || strncmp(function + length, "_v", 2) == 0;
+}
+
+static bool names_gpu(const char *pattern, const char *uuid) {
+  return strcmp(pattern, "*") == 0 || (uuid && strcmp(pattern, uuid) == 0);
+}
+
+static int parse_action(const char *action) {
+  if (strcmp(action, "hang") == 0) return HANG;
+  if (strcmp(action, "lost") == 0) return NVML_ERROR_GPU_IS_LOST;
+  char *end;
+  long code = strtol(action, &end, 10);
+  return *end == '\0' && code >= 0 && code <= NVML_ERROR_UNKNOWN ? code : MALFORMED;
+}
+
+static int first_match(FILE *file, const char *function, const char *uuid) {
+  char line[512], function_pattern[128], gpu_pattern[96], word[16];
+  while (next_line(file, line, sizeof line)) {
+    int action = MALFORMED;
+    if (sscanf(line, "%127s %95s %15s", function_pattern, gpu_pattern, word) == 3) action = parse_action(word);
+    if (action == MALFORMED) { // ignoring it would let a test pass without its fault
+      fprintf(stderr, "nvml stand-in: faults: want \"FUNCTION GPU CODE|hang|lost\", got \"%s\"\n", line);
+      return NVML_ERROR_UNKNOWN;
+    }
+    if (names_function(function_pattern, function) && names_gpu(gpu_pattern, uuid)) return action;
+  }
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t fault(const char *function, const char *uuid) {
+  for (;;) {
+    FILE *file = open_state("faults");
+    if (!file) return NVML_SUCCESS;
+    int action = first_match(file, function, uuid);
+    fclose(file);
+    if (action != HANG) return action;
+    usleep(10 * 1000);
+  }
+}

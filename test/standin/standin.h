@@ -1,0 +1,48 @@
+// The stand-in for NVIDIA's libnvidia-ml.so.1. test/README.md has the formats of its files.
+#pragma once
+
+#define NVML_NO_UNVERSIONED_FUNC_DEFS
+#include <nvml.h>
+#include <stdbool.h>
+#include <stdio.h>
+
+#pragma GCC visibility push(hidden)
+
+struct gpu {
+  unsigned index, minor;
+  char uuid[96], bus_id[32], name[96];
+};
+
+// state.c
+
+FILE *open_state(const char *name);
+// Reads the next line that is neither empty nor a comment. file may be NULL.
+bool next_line(FILE *file, char *line, int size);
+// Reads the next GPU. *count is the number read so far.
+bool next_gpu(FILE *file, unsigned *count, struct gpu *gpu);
+nvmlDevice_t handle_of(const struct gpu *gpu);
+
+// faults.c
+
+// What the faults file says that this call returns. Blocks while it says "hang". uuid may be NULL.
+nvmlReturn_t fault(const char *function, const char *uuid);
+
+// system.c and device.c
+
+// The checks that every call starts with; enter_device also looks the GPU up.
+nvmlReturn_t enter(const char *function);
+nvmlReturn_t enter_device(const char *function, nvmlDevice_t device, struct gpu *gpu);
+nvmlReturn_t copy_string(char *to, unsigned size, const char *from);
+
+#pragma GCC visibility pop
+
+#define TRY(call)                              \
+  do {                                         \
+    nvmlReturn_t result = (call);              \
+    if (result != NVML_SUCCESS) return result; \
+  } while (0)
+
+// Declares `gpu` as the GPU behind the handle, or returns the call's error.
+#define ENTER_DEVICE(device) \
+  struct gpu gpu;            \
+  TRY(enter_device(__func__, device, &gpu))
