@@ -1,0 +1,149 @@
+// Package kube is a thin JSON client of the Kubernetes API server. The generated clientset would double the binary.
+package kube
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+const (
+	// SlaveNamespace holds the slave pods, out of reach of tenants and their quotas.
+	SlaveNamespace = "gpuhotplug"
+	// PriorityClass keeps slave pods from being preempted, and from preempting.
+	PriorityClass = "gpuhotplug"
+
+	// callTimeout bounds every call but a watch.
+	callTimeout = 5 * time.Second
+	agent       = "gpuhotplug"
+)
+
+// Client calls one API server under one credential. Its errors carry an [api.Kind],
+// and wrap the server's status for the predicates of k8s.io/apimachinery/pkg/api/errors.
+type Client struct {
+	http    *http.Client
+	base    string
+	config  *rest.Config
+	context string
+}
+
+// Open returns a client for the current context of a kubeconfig file.
+func Open(path string) (*Client, error) {
+	raw, err := (&clientcmd.ClientConfigLoadingRules{ExplicitPath: path}).Load()
+	if err != nil {
+		return nil, fmt.Errorf("read kubeconfig: %w", err)
+	}
+	config, err := clientcmd.NewDefaultClientConfig(*raw, nil).ClientConfig()
+	if err != nil {
+		return nil, fmt.Errorf("read kubeconfig %s: %w", path, err)
+	}
+	config.UserAgent = agent
+	base, _, err := rest.DefaultServerUrlFor(config)
+	if err != nil {
+		return nil, fmt.Errorf("read kubeconfig %s: %w", path, err)
+	}
+	client, err := rest.HTTPClientFor(config)
+	if err != nil {
+		return nil, fmt.Errorf("use kubeconfig %s: %w", path, err)
+	}
+	return &Client{http: client, base: strings.TrimSuffix(base.String(), "/"), config: config, context: raw.CurrentContext}, nil
+}
+
+// Config returns a copy of the client's settings.
+func (c *Client) Config() *rest.Config { return rest.CopyConfig(c.config) }
+
+// Path joins segments into a URL path in which each stays one segment, whatever it holds.
+func Path(segments ...string) string {
+	var path strings.Builder
+	for _, s := range segments {
+		if s == "." || s == ".." {
+			s = strings.Repeat("%2E", len(s))
+		} else {
+			s = url.PathEscape(s)
+		}
+		path.WriteString("/" + s)
+	}
+	return path.String()
+}
+
+// Get decodes the object at path, which may end in a query.
+func (c *Client) Get(ctx context.Context, path string, into any) error {
+	return c.call(ctx, http.MethodGet, path, nil, into)
+}
+
+// Create posts object to the collection at path. into may be nil.
+func (c *Client) Create(ctx context.Context, path string, object, into any) error {
+	return c.call(ctx, http.MethodPost, path, object, into)
+}
+
+// Apply makes the object at path match object, by server-side apply. into may be nil.
+func (c *Client) Apply(ctx context.Context, path string, object, into any) error {
+	return c.call(ctx, http.MethodPatch, path+"?force=true&fieldManager="+agent, object, into)
+}
+
+// Delete deletes the object at path.
+func (c *Client) Delete(ctx context.Context, path string, options metav1.DeleteOptions) error {
+	return c.call(ctx, http.MethodDelete, path, options, nil)
+}
+
+func (c *Client) call(ctx context.Context, method, path string, object, into any) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	body, err := c.send(ctx, method, path, object)
+	if err != nil {
+		return err
+	}
+	defer body.Close()
+	if into == nil {
+		_, err = io.Copy(io.Discard, body)
+	} else {
+		err = json.NewDecoder(body).Decode(into)
+	}
+	if err != nil {
+		return unreachable(err)
+	}
+	return nil
+}
+
+func (c *Client) send(ctx context.Context, method, path string, object any) (io.ReadCloser, error) {
+	var payload bytes.Buffer
+	if object != nil {
+		if err := json.NewEncoder(&payload).Encode(object); err != nil {
+			return nil, err
+		}
+	}
+	req, err := http.NewRequestWithContext(ctx, method, c.base+path, &payload)
+	if err != nil {
+		return nil, err
+	}
+	req.Header.Set("Accept", "application/json")
+	req.Header.Set("Content-Type", "application/json")
+	if method == http.MethodPatch {
+		req.Header.Set("Content-Type", "application/apply-patch+yaml")
+	}
+	resp, err := c.http.Do(req)
+	if err != nil {
+		return nil, unreachable(err)
+	}
+	if resp.StatusCode/100 != 2 {
+		defer resp.Body.Close()
+		return nil, refusal(resp)
+	}
+	return resp.Body, nil
+}
+
+func unreachable(err error) error {
+	return api.Errorf(api.ErrUnavailable, "the API server does not answer (%w): check the control plane and the network, then retry", err)
+}
