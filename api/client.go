@@ -1,0 +1,57 @@
+package api
+
+import (
+	"context"
+	"crypto/rand"
+	"strings"
+)
+
+// DefaultSocket is where gpuhotplugd listens unless it is configured otherwise.
+const DefaultSocket = "/run/gpuhotplug/gpuhotplugd.sock"
+
+// Client calls gpuhotplugd. Every error that it returns is an [*Error].
+//
+// Each call has a connection of its own, so a Client is safe for concurrent use, outlives restarts
+// of the daemon and needs no closing. Ending a call's context disconnects, which cancels the request.
+type Client struct {
+	socket string
+}
+
+// NewClient returns a client of the daemon at socket, or at [DefaultSocket] when that is empty.
+func NewClient(socket string) *Client {
+	if socket == "" {
+		socket = DefaultSocket
+	}
+	return &Client{socket: strings.TrimPrefix(socket, "unix://")}
+}
+
+// Attach gives a running container more GPUs, and returns the new attachments.
+func (c *Client) Attach(ctx context.Context, req AttachRequest) (Result, error) {
+	if req.RequestID == "" {
+		req.RequestID = rand.Text()
+	}
+	return call[Result](ctx, c, MethodAttach, req, req.RequestID)
+}
+
+// Detach takes hot-plugged GPUs back, and returns the attachments that it removed.
+func (c *Client) Detach(ctx context.Context, req DetachRequest) (Result, error) {
+	if req.RequestID == "" {
+		req.RequestID = rand.Text()
+	}
+	return call[Result](ctx, c, MethodDetach, req, req.RequestID)
+}
+
+// List returns the node's attachments.
+func (c *Client) List(ctx context.Context, req ListRequest) (ListResult, error) {
+	return call[ListResult](ctx, c, MethodList, req, "")
+}
+
+// GPUs returns every GPU of the node, and who has it.
+func (c *Client) GPUs(ctx context.Context) (GPUsResult, error) {
+	return call[GPUsResult](ctx, c, MethodGPUs, struct{}{}, "")
+}
+
+// Status says whether the daemon can serve requests. A daemon that is not ready is not an error.
+func (c *Client) Status(ctx context.Context) (Status, error) {
+	return call[Status](ctx, c, MethodStatus, struct{}{}, "")
+}
