@@ -1,0 +1,113 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxSocketPath is the size of sockaddr_un.sun_path, less its NUL.
+const maxSocketPath = 107
+
+// Listener is the daemon's socket, and the lock that keeps a second daemon away from it.
+type Listener struct {
+	// UID is the only user who is served: root, unless it is set before [Serve].
+	UID uint32
+
+	socket *net.UnixListener
+	lock   *os.File
+}
+
+// Listen creates the socket at path with mode 0600, and its folder if that is missing.
+// It fails, and changes nothing, when another daemon has that socket.
+func Listen(path string) (*Listener, error) {
+	// A name that starts with @ would be an abstract socket, which has no file mode.
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return nil, fmt.Errorf("resolve the socket's path: %w", err)
+	}
+	if len(path) > maxSocketPath {
+		return nil, fmt.Errorf("listen on %s: a socket's path can have at most %d bytes: choose a shorter one", path, maxSocketPath)
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return nil, fmt.Errorf("create the socket's folder: %w", err)
+	}
+	lock, err := lockBeside(path)
+	if err != nil {
+		return nil, err
+	}
+	socket, err := bind(path)
+	if err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return &Listener{socket: socket, lock: lock}, nil
+}
+
+// Close removes the socket and lets another daemon start.
+func (l *Listener) Close() error {
+	err := l.socket.Close()
+	if errors.Is(err, net.ErrClosed) {
+		err = nil
+	}
+	// The lock file stays: removing it would let two daemons each lock a file of that name.
+	return errors.Join(err, l.lock.Close())
+}
+
+func lockBeside(socket string) (*os.File, error) {
+	lock, err := os.OpenFile(socket+".lock", os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	if err != nil {
+		return nil, fmt.Errorf("lock the socket: %w", err)
+	}
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		_ = lock.Close()
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			return nil, fmt.Errorf("another gpuhotplugd is already running on %s: use that one, or stop it with `systemctl stop gpuhotplugd`", socket)
+		}
+		return nil, fmt.Errorf("lock %s: %w", lock.Name(), err)
+	}
+	return lock, nil
+}
+
+func bind(path string) (*net.UnixListener, error) {
+	if err := removeStale(path); err != nil {
+		return nil, err
+	}
+	// Linux gives the file the mode that the socket has at bind, so there is no moment with a wider one.
+	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
+		return control(raw, func(fd int) error { return unix.Fchmod(fd, 0o600) })
+	}}
+	socket, err := config.Listen(context.Background(), "unix", path)
+	if err != nil {
+		return nil, err
+	}
+	return socket.(*net.UnixListener), nil
+}
+
+// removeStale removes the socket that a killed daemon left behind, and nothing else.
+func removeStale(path string) error {
+	info, err := os.Lstat(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	if info.Mode().Type() != fs.ModeSocket {
+		return fmt.Errorf("listen on %s: it exists and is not a socket: move it away, or choose another path", path)
+	}
+	conn, err := net.Dial("unix", path)
+	if errors.Is(err, unix.ECONNREFUSED) {
+		return os.Remove(path)
+	}
+	if err == nil {
+		_ = conn.Close()
+	}
+	return fmt.Errorf("listen on %s: another program uses that socket: stop it, or choose another path", path)
+}

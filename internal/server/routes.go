@@ -1,0 +1,62 @@
+package server
+
+import (
+	"context"
+	"encoding/json"
+	"reflect"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// Service does what the methods ask, and is called concurrently. A request's context ends
+// when its caller disconnects or the server shuts down.
+type Service interface {
+	Attach(context.Context, api.AttachRequest) (api.Result, error)
+	Detach(context.Context, api.DetachRequest) (api.Result, error)
+	List(context.Context, api.ListRequest) (api.ListResult, error)
+	GPUs(context.Context) (api.GPUsResult, error)
+	Status(context.Context) (api.Status, error)
+}
+
+type route struct {
+	call handler
+	// audited is set for the methods that change something.
+	audited bool
+}
+
+type handler func(ctx context.Context, params json.RawMessage) (any, error)
+
+func routes(svc Service) map[string]route {
+	return map[string]route{
+		api.MethodAttach: {call: withParams(svc.Attach), audited: true},
+		api.MethodDetach: {call: withParams(svc.Detach), audited: true},
+		api.MethodList:   {call: withParams(svc.List)},
+		api.MethodGPUs:   {call: withoutParams(svc.GPUs)},
+		api.MethodStatus: {call: withoutParams(svc.Status)},
+	}
+}
+
+func withParams[Request, Result any](method func(context.Context, Request) (Result, error)) handler {
+	return func(ctx context.Context, params json.RawMessage) (any, error) {
+		var req Request
+		if err := decodeParams(params, &req); err != nil {
+			return nil, err
+		}
+		result, err := method(ctx, req)
+		fillLists(&result)
+		return result, err
+	}
+}
+
+func withoutParams[Result any](method func(context.Context) (Result, error)) handler {
+	return withParams(func(ctx context.Context, _ struct{}) (Result, error) { return method(ctx) })
+}
+
+// fillLists makes the empty lists of the struct at result travel as [], never as null.
+func fillLists(result any) {
+	for _, field := range fieldsByName(result) {
+		if field.Kind() == reflect.Slice && field.IsNil() {
+			field.Set(reflect.MakeSlice(field.Type(), 0, 0))
+		}
+	}
+}
