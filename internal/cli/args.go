@@ -1,0 +1,80 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+)
+
+const podHelp = "POD is NAME or NAMESPACE/NAME."
+
+// splitPod reads NAME or NAMESPACE/NAME. namespace is the value of -n.
+func splitPod(arg, namespace string) (string, string, error) {
+	inArg, name, qualified := strings.Cut(arg, "/")
+	if !qualified {
+		inArg, name = "", arg
+	}
+	if name == "" || strings.Contains(name, "/") || (qualified && inArg == "") {
+		return "", "", fmt.Errorf("%q is not a pod: write NAME or NAMESPACE/NAME", arg)
+	}
+	if qualified && namespace != "" && namespace != inArg {
+		return "", "", fmt.Errorf("%q and -n %q name different namespaces: give one", arg, namespace)
+	}
+	return cmp.Or(inArg, namespace), name, nil
+}
+
+// splitGPUs reads the values of --gpu. It returns nil only when there are none.
+func splitGPUs(values []string) ([]string, error) {
+	var gpus []string
+	for _, value := range values {
+		for gpu := range strings.SplitSeq(value, ",") {
+			if gpu = strings.TrimSpace(gpu); gpu == "" {
+				return nil, fmt.Errorf("--gpu %q has an empty entry: give a UUID, an index or a PCI bus ID", value)
+			}
+			gpus = append(gpus, gpu)
+		}
+	}
+	return gpus, nil
+}
+
+func atMost(n int) cobra.PositionalArgs {
+	return func(_ *cobra.Command, args []string) error {
+		if len(args) > n {
+			return fmt.Errorf("unexpected argument %q", args[n])
+		}
+		return nil
+	}
+}
+
+func noSuchCommand(root *cobra.Command, args []string) error {
+	if len(args) == 0 {
+		return nil
+	}
+	if near := root.SuggestionsFor(args[0]); len(near) > 0 {
+		return fmt.Errorf("unknown command %q: try %s", args[0], strings.Join(near, " or "))
+	}
+	return fmt.Errorf("unknown command %q", args[0])
+}
+
+// asksForJSON finds -o json after a bad flag, where the flag parser stops.
+func asksForJSON(args []string) bool {
+	for i, arg := range args {
+		switch arg {
+		case "--":
+			return false
+		case "-ojson", "-o=json", "--output=json":
+			return true
+		case outputJSON:
+			if i > 0 && (args[i-1] == "-o" || args[i-1] == "--output") {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func addRequestID(cmd *cobra.Command, id *string) {
+	cmd.Flags().StringVar(id, "request-id", "", "`ID` that makes a repeated request happen once (default: a random one)")
+}

@@ -1,0 +1,86 @@
+package cli
+
+import (
+	"context"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// queryTimeout keeps a command that only reads from hanging with a stuck daemon.
+const queryTimeout = 30 * time.Second
+
+func (a *app) listCommand() *cobra.Command {
+	var req api.ListRequest
+	cmd := &cobra.Command{
+		Use:   "list [POD]",
+		Short: "List hot-plugged GPUs",
+		Long:  "List this node's hot-plugged GPUs, of all namespaces unless one is given.\n\n" + podHelp,
+		Args:  atMost(1),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if len(args) > 0 {
+				if req.Namespace, req.Pod, err = splitPod(args[0], req.Namespace); err != nil {
+					return err
+				}
+			}
+			ctx, cancel := context.WithTimeout(cmd.Context(), queryTimeout)
+			defer cancel()
+			result, err := a.client().List(ctx, req)
+			if err != nil {
+				return err
+			}
+			a.print(result, attachmentRows(result.Attachments))
+			if len(result.Attachments) == 0 && a.output == outputTable {
+				a.notef("No hot-plugged GPUs.")
+			}
+			return nil
+		},
+	}
+	cmd.Flags().StringVarP(&req.Namespace, "namespace", "n", "", "only in this `namespace`")
+	return cmd
+}
+
+func (a *app) gpusCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "gpus",
+		Short: "Show every GPU of the node, and who has it",
+		Args:  atMost(0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			ctx, cancel := context.WithTimeout(cmd.Context(), queryTimeout)
+			defer cancel()
+			result, err := a.client().GPUs(ctx)
+			if err != nil {
+				return err
+			}
+			a.print(result, gpuRows(result.GPUs))
+			if len(result.GPUs) == 0 {
+				a.notef("The driver reports no GPUs on this node.")
+			}
+			return nil
+		},
+	}
+}
+
+func (a *app) statusCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "status",
+		Short: "Say whether the daemon can serve requests",
+		Long:  "Show the daemon and what it depends on. The exit status is 0 when it is ready, and 8 when it is not.",
+		Args:  atMost(0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			ctx, cancel := context.WithTimeout(cmd.Context(), queryTimeout)
+			defer cancel()
+			status, err := a.client().Status(ctx)
+			if err != nil {
+				return err
+			}
+			a.print(status, summaryRows(status), componentRows(status.Components))
+			if !status.Ready {
+				a.exit = exitStatus(api.ErrUnavailable)
+			}
+			return nil
+		},
+	}
+}
