@@ -1,0 +1,117 @@
+// Package config gathers the daemon's settings from its defaults, its file, the environment and its flags.
+package config
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"os"
+
+	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// DefaultFile is read when it exists and --config names no other.
+const DefaultFile = "/etc/gpuhotplug/config.toml"
+
+// ErrHelp is returned by [Load] once it has printed the usage that --help asked for.
+var ErrHelp = flag.ErrHelp
+
+// Config is what the daemon was told. Its paths are absolute, with no unix:// before them.
+type Config struct {
+	Socket     string
+	StateDir   string
+	Kubeconfig string
+	CRISocket  string
+	KubeletDir string
+	LogLevel   slog.Level
+	SlavePod   SlavePod
+
+	// File is the file that was read, or empty.
+	File string
+
+	// Version, CheckConfig and Thaw each ask the daemon to do one thing and exit.
+	Version, CheckConfig, Thaw bool
+}
+
+// SlavePod shapes the pods that hold reservations.
+type SlavePod struct {
+	CPU resource.Quantity
+	// Image is empty for the node's sandbox image.
+	Image string
+}
+
+func defaults() Config {
+	return Config{
+		Socket:     api.DefaultSocket,
+		StateDir:   "/var/lib/gpuhotplug",
+		Kubeconfig: "/etc/gpuhotplug/kubeconfig",
+		CRISocket:  "/run/containerd/containerd.sock",
+		KubeletDir: "/var/lib/kubelet",
+		LogLevel:   slog.LevelInfo,
+		SlavePod:   SlavePod{CPU: resource.MustParse("50m")},
+	}
+}
+
+// Load reads the settings. args are the command line without the program's name. Each source overrides the
+// one before it: defaults, the file, GPUHOTPLUG_SOCKET, flags. Only --help writes to stderr.
+func Load(args []string, stderr io.Writer) (Config, error) {
+	return load(args, stderr, DefaultFile)
+}
+
+func load(args []string, stderr io.Writer, defaultFile string) (Config, error) {
+	c := defaults()
+	flags := c.flags(stderr, defaultFile)
+	switch err := flags.Parse(args); {
+	case errors.Is(err, pflag.ErrHelp):
+		return Config{}, ErrHelp
+	case err != nil:
+		return Config{}, fmt.Errorf("%w; see `gpuhotplugd --help`", err)
+	case flags.NArg() > 0:
+		return Config{}, fmt.Errorf("unexpected argument %q: gpuhotplugd takes only flags, and the commands are gpuhotplugctl's", flags.Arg(0))
+	case c.Version:
+		return c, nil
+	}
+
+	if err := c.readFile(); errors.Is(err, fs.ErrNotExist) && !flags.Changed("config") {
+		c.File = ""
+	} else if err != nil {
+		return Config{}, err
+	}
+	if socket := os.Getenv("GPUHOTPLUG_SOCKET"); socket != "" && !flags.Changed("socket") {
+		if err := socketPath(&c.Socket)(socket); err != nil {
+			return Config{}, fmt.Errorf("GPUHOTPLUG_SOCKET: %w", err)
+		}
+	}
+	for _, s := range c.settings() {
+		if given := flags.Lookup(s.flag()); given.Changed {
+			if err := s.set(given.Value.String()); err != nil {
+				return Config{}, fmt.Errorf("--%s: %w", s.flag(), err)
+			}
+		}
+	}
+	return c, nil
+}
+
+func (c *Config) flags(stderr io.Writer, defaultFile string) *pflag.FlagSet {
+	flags := pflag.NewFlagSet("gpuhotplugd", pflag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	flags.SortFlags = false
+	flags.Usage = func() {
+		_, _ = fmt.Fprintf(stderr, "Usage: gpuhotplugd [flags]\n\n"+
+			"Gives running containers GPUs, and takes them back. Flags override the config file.\n\n%s", flags.FlagUsages())
+	}
+	flags.StringVar(&c.File, "config", defaultFile, "TOML `file` of settings; the default one may be missing")
+	for _, s := range c.settings() {
+		flags.String(s.flag(), s.value, s.usage)
+	}
+	flags.BoolVar(&c.CheckConfig, "check-config", false, "check the settings, and exit")
+	flags.BoolVar(&c.Thaw, "thaw", false, "thaw any container that a killed daemon left frozen, and exit")
+	flags.BoolVar(&c.Version, "version", false, "print the version, and exit")
+	return flags
+}

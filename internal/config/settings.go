@@ -1,0 +1,90 @@
+package config
+
+import (
+	"fmt"
+	"log/slog"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"unicode"
+
+	"k8s.io/apimachinery/pkg/api/resource"
+)
+
+// setting is a key of the file, and the flag of the same name.
+type setting struct {
+	key string
+	// value is the present one, as a person would write it.
+	value string
+	set   setter
+	usage string
+}
+
+type setter func(text string) error
+
+func (s setting) flag() string { return strings.NewReplacer("_", "-", ".", "-").Replace(s.key) }
+
+func (c *Config) settings() []setting {
+	return []setting{
+		{"socket", c.Socket, socketPath(&c.Socket), "`path` to listen on; also GPUHOTPLUG_SOCKET"},
+		{"state_dir", c.StateDir, path(&c.StateDir), "`folder` of the ledger"},
+		{"kubeconfig", c.Kubeconfig, path(&c.Kubeconfig), "`file` with the credential that gpuhotplugctl setup wrote"},
+		{"cri_socket", c.CRISocket, socketPath(&c.CRISocket), "`path` of the container runtime's socket"},
+		{"kubelet_dir", c.KubeletDir, path(&c.KubeletDir), "the kubelet's root `folder`"},
+		{"log_level", strings.ToLower(c.LogLevel.String()), level(&c.LogLevel), "`level`: debug, info, warn or error"},
+		{"slave_pod.cpu", c.SlavePod.CPU.String(), cpu(&c.SlavePod.CPU), "CPU `quantity` of each slave pod, above 0 and below 1"},
+		{"slave_pod.image", c.SlavePod.Image, image(&c.SlavePod.Image), "`image` of slave pods (default: the node's sandbox image)"},
+	}
+}
+
+func path(dst *string) setter {
+	return func(text string) error {
+		if !filepath.IsAbs(text) {
+			return fmt.Errorf("%.80q is not an absolute path: start it with /", text)
+		}
+		if strings.TrimSpace(text) != text || strings.ContainsFunc(text, unicode.IsControl) {
+			return fmt.Errorf("%.80q has a control character or ends in a space: remove it", text)
+		}
+		*dst = filepath.Clean(text)
+		return nil
+	}
+}
+
+func socketPath(dst *string) setter {
+	return func(text string) error { return path(dst)(strings.TrimPrefix(text, "unix://")) }
+}
+
+func level(dst *slog.Level) setter {
+	return func(text string) error {
+		if strings.ContainsAny(text, "+-") || dst.UnmarshalText([]byte(text)) != nil {
+			return fmt.Errorf("%.80q is not a log level: use debug, info, warn or error", text)
+		}
+		return nil
+	}
+}
+
+func cpu(dst *resource.Quantity) setter {
+	return func(text string) error {
+		// ParseQuantity takes minutes over a large exponent, so it sees only these forms.
+		plain := regexp.MustCompile(`^[0-9.]{1,12}m?$`).MatchString(text)
+		if plain {
+			// A whole CPU would be given a core of its own by the kubelet's static CPU policy.
+			// MilliValue rounds up, as the API server does.
+			if q, err := resource.ParseQuantity(text); err == nil && q.Sign() > 0 && q.MilliValue() < 1000 {
+				*dst = *resource.NewMilliQuantity(q.MilliValue(), resource.DecimalSI)
+				return nil
+			}
+		}
+		return fmt.Errorf(`%.80q is not a quantity of CPU above 0 and below 1: write it like "50m" or "0.05"`, text)
+	}
+}
+
+func image(dst *string) setter {
+	return func(text string) error {
+		if strings.ContainsFunc(text, func(r rune) bool { return r <= ' ' || r > '~' }) {
+			return fmt.Errorf(`%.80q is not an image's name: write it like "registry.example/pause:3.10"`, text)
+		}
+		*dst = text
+		return nil
+	}
+}
