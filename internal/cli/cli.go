@@ -80,7 +80,7 @@ func (a *app) rootCommand() *cobra.Command {
 		"`path` of the daemon's socket; also GPUHOTPLUG_SOCKET")
 	flags.StringVarP(&a.output, "output", "o", outputTable, "output `format`: table or json")
 	root.AddCommand(a.attachCommand(), a.detachCommand(), a.listCommand(), a.gpusCommand(), a.statusCommand(),
-		a.versionCommand(), a.completionCommand())
+		a.setupCommand(), a.versionCommand(), a.completionCommand())
 	return root
 }
 

@@ -64,6 +64,8 @@ func TestBadUsageIsInvalidAndSendsNothing(t *testing.T) {
 		"list ''":              "not a pod",
 		"gpus p":               "unexpected argument",
 		"completion csh":       "unknown shell",
+		"setup":                "--kubeconfig",
+		"setup --kubeconfig k --priority 2000000000": "at most",
 	} {
 		if got := run(t.Context(), line); got.Exit != 2 || got.Stdout != "" || !strings.Contains(got.Stderr, text) {
 			t.Errorf("%s: got %+v, want %q", line, got, text)

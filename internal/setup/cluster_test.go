@@ -1,0 +1,107 @@
+package setup
+
+import (
+	"encoding/json"
+	"encoding/pem"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/clientcmd"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+)
+
+const (
+	adminToken = "the-admin-token"
+	nodeToken  = "the-node-token"
+)
+
+// cluster is an API server with the node gpu-7, that keeps what it is sent.
+type cluster struct {
+	url string
+	ca  []byte
+
+	mu      sync.Mutex
+	objects map[string][]byte
+	// secretReads counts reads of a Secret. The first has no token yet.
+	secretReads int
+	// refuse, when set, forbids the requests for which it returns true.
+	refuse func(*http.Request) bool
+}
+
+// newCluster returns the cluster, and options that set its node up in a temporary folder.
+func newCluster(t *testing.T) (*cluster, Options) {
+	t.Helper()
+	c := &cluster{objects: map[string][]byte{"/api/v1/nodes/gpu-7": []byte("{}")}}
+	server := httptest.NewTLSServer(c)
+	t.Cleanup(server.Close)
+	c.url, c.ca = server.URL, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})
+	caFile := filepath.Join(t.TempDir(), "ca.crt")
+	if err := os.WriteFile(caFile, c.ca, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return c, Options{
+		Kubeconfig: adminKubeconfig(t, clientcmdapi.Cluster{Server: c.url, CertificateAuthority: caFile}),
+		Node:       "gpu-7",
+		Credential: filepath.Join(t.TempDir(), "etc", "kubeconfig"),
+	}
+}
+
+func adminKubeconfig(t *testing.T, cluster clientcmdapi.Cluster) string {
+	t.Helper()
+	file := filepath.Join(t.TempDir(), "admin.conf")
+	err := clientcmd.WriteToFile(clientcmdapi.Config{
+		Clusters:       map[string]*clientcmdapi.Cluster{"c": &cluster},
+		AuthInfos:      map[string]*clientcmdapi.AuthInfo{"admin": {Token: adminToken}},
+		Contexts:       map[string]*clientcmdapi.Context{"admin": {Cluster: "c", AuthInfo: "admin"}},
+		CurrentContext: "admin",
+	}, file)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return file
+}
+
+func (c *cluster) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	fail := func(code int, reason metav1.StatusReason) {
+		w.WriteHeader(code)
+		_ = json.NewEncoder(w).Encode(metav1.Status{TypeMeta: metav1.TypeMeta{Kind: "Status"}, Code: int32(code), Reason: reason})
+	}
+	body, _ := io.ReadAll(r.Body)
+	at := r.URL.Path
+	if r.Method == http.MethodPost {
+		var named metav1.PartialObjectMetadata
+		_ = json.Unmarshal(body, &named)
+		at = path.Join(at, named.Name)
+	}
+	stored, exists := c.objects[at]
+	switch {
+	case c.refuse != nil && c.refuse(r):
+		fail(http.StatusForbidden, metav1.StatusReasonForbidden)
+	case r.Method == http.MethodPost && exists:
+		fail(http.StatusConflict, metav1.StatusReasonAlreadyExists)
+	case r.Method != http.MethodGet:
+		c.objects[at] = body
+		_, _ = w.Write(body)
+	case !exists:
+		fail(http.StatusNotFound, metav1.StatusReasonNotFound)
+	case strings.Contains(at, "/secrets/"):
+		var secret corev1.Secret
+		if c.secretReads++; c.secretReads > 1 {
+			secret.Data = map[string][]byte{"token": []byte(nodeToken), "ca.crt": c.ca}
+		}
+		_ = json.NewEncoder(w).Encode(secret)
+	default:
+		_, _ = w.Write(stored)
+	}
+}

@@ -1,0 +1,118 @@
+package setup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"os"
+	"path/filepath"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+)
+
+// credential is the daemon's kubeconfig, on its way to path.
+type credential struct {
+	path    string
+	draft   *os.File
+	cluster clientcmdapi.Cluster
+	// needsCA is set when the admin does not verify the server. The daemon always does.
+	needsCA bool
+}
+
+// newCredential creates the draft at once, which proves that the folder can be written.
+func newCredential(opts Options, admin *rest.Config) (*credential, error) {
+	server, err := url.Parse(admin.Host)
+	if err != nil || server.Scheme != "https" {
+		return nil, api.Errorf(api.ErrInvalid, "the server in %s is not an https:// address, so a token cannot be sent to it: "+
+			"give --kubeconfig a file that names the API server itself", opts.Kubeconfig)
+	}
+	server.User = nil
+	c := &credential{
+		path:    opts.Credential,
+		cluster: clientcmdapi.Cluster{Server: server.String(), TLSServerName: admin.ServerName, CertificateAuthorityData: admin.CAData},
+		needsCA: admin.Insecure,
+	}
+	if len(admin.CAData) == 0 && admin.CAFile != "" {
+		if c.cluster.CertificateAuthorityData, err = os.ReadFile(admin.CAFile); err != nil {
+			return nil, fileError(err, "correct certificate-authority in "+opts.Kubeconfig)
+		}
+	}
+	if c.draft, err = createDraft(opts); err != nil {
+		return nil, fileError(fmt.Errorf("cannot write %s: %w", c.path, err), "name another file with --credential")
+	}
+	return c, nil
+}
+
+func createDraft(opts Options) (*os.File, error) {
+	if existing, err := os.Stat(opts.Credential); err == nil {
+		if !existing.Mode().IsRegular() {
+			return nil, errors.New("it is not a regular file")
+		}
+		if admin, err := os.Stat(opts.Kubeconfig); err == nil && os.SameFile(existing, admin) {
+			return nil, errors.New("it is the admin's kubeconfig")
+		}
+	}
+	folder, name := filepath.Dir(opts.Credential), filepath.Base(opts.Credential)
+	if err := os.MkdirAll(folder, 0o755); err != nil {
+		return nil, err
+	}
+	return os.CreateTemp(folder, "."+name+"-*")
+}
+
+// install writes the draft, tries it against the API server, and puts it in place.
+func (c *credential) install(ctx context.Context, node string, secret *corev1.Secret) error {
+	if err := c.write(node, secret); err != nil {
+		return fmt.Errorf("write %s: %w", c.path, err)
+	}
+	daemon, err := kube.Open(c.draft.Name())
+	if err == nil {
+		// A new account and its bindings take a moment to reach the API server's caches.
+		err = settle(ctx, func() error { return daemon.Get(ctx, nodePath(node), nil) })
+	}
+	if err != nil {
+		return fmt.Errorf("the new credential does not work, so %s is unchanged: %w: check that --kubeconfig names "+
+			"the API server itself, or delete Secret %s/%s to get a new token", c.path, err, secret.Namespace, secret.Name)
+	}
+	if err := os.Rename(c.draft.Name(), c.path); err != nil {
+		return err
+	}
+	folder, err := os.Open(filepath.Dir(c.path))
+	if err != nil {
+		return err
+	}
+	return errors.Join(folder.Sync(), folder.Close())
+}
+
+func (c *credential) write(node string, secret *corev1.Secret) error {
+	const name = "gpuhotplug"
+	if c.needsCA {
+		c.cluster.CertificateAuthorityData = secret.Data[corev1.ServiceAccountRootCAKey]
+	}
+	text, err := clientcmd.Write(clientcmdapi.Config{
+		Clusters:  map[string]*clientcmdapi.Cluster{name: &c.cluster},
+		AuthInfos: map[string]*clientcmdapi.AuthInfo{name: {Token: string(secret.Data[corev1.ServiceAccountTokenKey])}},
+		Contexts:  map[string]*clientcmdapi.Context{node: {Cluster: name, AuthInfo: name, Namespace: kube.SlaveNamespace}},
+		// The daemon reads its node's name from here.
+		CurrentContext: node,
+	})
+	if err != nil {
+		return err
+	}
+	if _, err := c.draft.Write(text); err != nil {
+		return err
+	}
+	return c.draft.Sync()
+}
+
+// discard removes the draft, unless it was installed.
+func (c *credential) discard() {
+	_ = c.draft.Close()
+	_ = os.Remove(c.draft.Name())
+}

@@ -1,0 +1,168 @@
+package setup
+
+import (
+	"bytes"
+	"context"
+	"maps"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/tools/clientcmd"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+const classPath = "/apis/scheduling.k8s.io/v1/priorityclasses/gpuhotplug"
+
+func mustRun(t *testing.T, opts Options) Result {
+	t.Helper()
+	result, err := Run(t.Context(), opts)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return result
+}
+
+func wantError(t *testing.T, err error, kind api.Kind, text string) {
+	t.Helper()
+	if got := api.AsError(err); got == nil || got.Kind != kind || !strings.Contains(got.Message, text) {
+		t.Errorf("got %#v, want kind %s with %q", got, kind, text)
+	}
+}
+
+func TestRunCreatesTheObjectsAndCanBeRepeated(t *testing.T) {
+	c, opts := newCluster(t)
+	for range 2 {
+		want := Result{Node: "gpu-7", Credential: opts.Credential, ServiceAccount: "gpuhotplug-system/node-gpu-7", Priority: 1_000_000_000}
+		if diff := cmp.Diff(want, mustRun(t, opts)); diff != "" {
+			t.Error(diff)
+		}
+	}
+	want := []string{
+		"/api/v1/namespaces/gpuhotplug",
+		"/api/v1/namespaces/gpuhotplug-system",
+		"/api/v1/namespaces/gpuhotplug-system/secrets/node-gpu-7",
+		"/api/v1/namespaces/gpuhotplug-system/serviceaccounts/node-gpu-7",
+		"/api/v1/namespaces/gpuhotplug/serviceaccounts/default",
+		"/api/v1/nodes/gpu-7",
+		"/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/gpuhotplug",
+		"/apis/rbac.authorization.k8s.io/v1/clusterroles/gpuhotplug",
+		"/apis/rbac.authorization.k8s.io/v1/namespaces/gpuhotplug/rolebindings/gpuhotplug",
+		"/apis/rbac.authorization.k8s.io/v1/namespaces/gpuhotplug/roles/gpuhotplug",
+		classPath,
+	}
+	if diff := cmp.Diff(want, slices.Sorted(maps.Keys(c.objects))); diff != "" {
+		t.Error(diff)
+	}
+	if got := c.objects["/api/v1/namespaces/gpuhotplug"]; !bytes.Contains(got, []byte(`enforce":"restricted"`)) {
+		t.Errorf("the slave pods' namespace is %s", got)
+	}
+}
+
+func TestCredentialIsPrivateSelfContainedAndNotTheAdmins(t *testing.T) {
+	c, opts := newCluster(t)
+	unverified := adminKubeconfig(t, clientcmdapi.Cluster{Server: c.url, InsecureSkipTLSVerify: true})
+	for _, opts.Kubeconfig = range []string{opts.Kubeconfig, unverified} {
+		mustRun(t, opts)
+		if info, err := os.Stat(opts.Credential); err != nil || info.Mode() != 0o600 {
+			t.Fatalf("got %v, %v", info, err)
+		}
+		text, _ := os.ReadFile(opts.Credential)
+		config, err := clientcmd.Load(text)
+		if err != nil || config.CurrentContext != "gpu-7" || bytes.Contains(text, []byte(adminToken)) {
+			t.Fatalf("got %s, %v", text, err)
+		}
+		got, err := clientcmd.RESTConfigFromKubeConfig(text)
+		if err != nil || got.Host != c.url || got.BearerToken != nodeToken || !bytes.Equal(got.CAData, c.ca) || got.Insecure {
+			t.Errorf("got %s, %v", text, err)
+		}
+	}
+}
+
+func TestExistingPriorityIsKept(t *testing.T) {
+	c, opts := newCluster(t)
+	for _, opts.Priority = range []*int32{new(int32(500)), nil, new(int32(500))} {
+		if got := mustRun(t, opts).Priority; got != 500 {
+			t.Errorf("the priority is %d", got)
+		}
+	}
+	opts.Priority = new(int32(0))
+	_, err := Run(t.Context(), opts)
+	wantError(t, err, api.ErrInvalid, "has the value 500")
+
+	c.objects[classPath], opts.Priority = []byte(`{"value":1,"preemptionPolicy":"PreemptLowerPriority"}`), nil
+	_, err = Run(t.Context(), opts)
+	wantError(t, err, api.ErrInvalid, "preempt")
+}
+
+func TestMistakesChangeNothing(t *testing.T) {
+	plain := adminKubeconfig(t, clientcmdapi.Cluster{Server: "http://cluster.invalid"})
+	for name, tc := range map[string]struct {
+		change func(*cluster, *Options)
+		kind   api.Kind
+		text   string
+	}{
+		"unknown node":  {func(_ *cluster, o *Options) { o.Node = "gpu-8" }, api.ErrNotFound, "--node"},
+		"bad node name": {func(_ *cluster, o *Options) { o.Node = "../x" }, api.ErrInvalid, "--node"},
+		"high priority": {func(_ *cluster, o *Options) { o.Priority = new(int32(DefaultPriority + 1)) }, api.ErrInvalid, "at most"},
+		"no kubeconfig": {func(_ *cluster, o *Options) { o.Kubeconfig += "x" }, api.ErrInvalid, "--kubeconfig"},
+		"no TLS":        {func(_ *cluster, o *Options) { o.Kubeconfig = plain }, api.ErrInvalid, "https://"},
+		"onto admin's":  {func(_ *cluster, o *Options) { o.Credential = o.Kubeconfig }, api.ErrInvalid, "admin's kubeconfig"},
+		"onto a folder": {func(_ *cluster, o *Options) { o.Credential = filepath.Dir(o.Kubeconfig) }, api.ErrInvalid, "regular file"},
+		"unwritable":    {func(_ *cluster, o *Options) { o.Credential = o.Kubeconfig + "/x" }, api.ErrInvalid, "--credential"},
+		"not an admin":  {func(c *cluster, _ *Options) { c.refuse = func(*http.Request) bool { return true } }, api.ErrDenied, "cluster admin"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c, opts := newCluster(t)
+			folder := filepath.Dir(opts.Credential)
+			tc.change(c, &opts)
+			_, err := Run(t.Context(), opts)
+			wantError(t, err, tc.kind, tc.text)
+			if left, _ := os.ReadDir(folder); len(left) > 0 || len(c.objects) > 1 {
+				t.Errorf("left the files %v and %d objects", left, len(c.objects))
+			}
+		})
+	}
+}
+
+func TestCredentialThatDoesNotWorkReplacesNothing(t *testing.T) {
+	c, opts := newCluster(t)
+	opts.Credential = filepath.Join(t.TempDir(), "kubeconfig")
+	if err := os.WriteFile(opts.Credential, []byte("old"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	ctx, giveUp := context.WithCancel(t.Context())
+	defer giveUp()
+	c.refuse = func(r *http.Request) bool {
+		refused := r.Header.Get("Authorization") == "Bearer "+nodeToken
+		if refused {
+			giveUp()
+		}
+		return refused
+	}
+	if _, err := Run(ctx, opts); err == nil || !strings.Contains(err.Error(), "does not work") {
+		t.Errorf("got %v", err)
+	}
+	if text, _ := os.ReadFile(opts.Credential); string(text) != "old" {
+		t.Errorf("the credential became %s", text)
+	}
+}
+
+func TestFileThatNeedsRootIsDenied(t *testing.T) {
+	wantError(t, fileError(os.ErrPermission, "other step"), api.ErrDenied, "sudo")
+}
+
+func TestLongNodeNamesGetValidDistinctAccounts(t *testing.T) {
+	long := strings.Repeat("abcd.", 50)
+	a, b := accountName(long+"a"), accountName(long+"b")
+	if problems := validation.IsDNS1123Subdomain(a); len(problems) > 0 || a == b {
+		t.Errorf("got %s and %s: %v", a, b, problems)
+	}
+}
