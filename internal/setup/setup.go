@@ -53,7 +53,7 @@ func Run(ctx context.Context, opts Options) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	admin, err := kube.Open(opts.Kubeconfig)
+	admin, err := openAdmin(opts.Kubeconfig)
 	if err != nil {
 		return Result{}, fileError(err, "give --kubeconfig the file of a cluster admin")
 	}
@@ -84,6 +84,16 @@ func Run(ctx context.Context, opts Options) (Result, error) {
 		return Result{}, err
 	}
 	return Result{Node: node, Credential: opts.Credential, ServiceAccount: systemNamespace + "/" + account, Priority: priority}, nil
+}
+
+func openAdmin(kubeconfig string) (*kube.Client, error) {
+	// clientcmd reports a file that only root may read without wrapping the cause.
+	file, err := os.Open(kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	return kube.Open(kubeconfig)
 }
 
 func nodeName(name string) (string, error) {

@@ -7,8 +7,10 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -156,7 +158,20 @@ func TestCredentialThatDoesNotWorkReplacesNothing(t *testing.T) {
 }
 
 func TestFileThatNeedsRootIsDenied(t *testing.T) {
-	wantError(t, fileError(os.ErrPermission, "other step"), api.ErrDenied, "sudo")
+	_, opts := newCluster(t)
+	if err := os.Chmod(opts.Kubeconfig, 0); err != nil {
+		t.Fatal(err)
+	}
+	// Root passes any file mode, so this thread gives that up.
+	runtime.LockOSThread()
+	if os.Geteuid() == 0 {
+		if err := syscall.Setfsuid(65534); err != nil {
+			t.Fatal(err)
+		}
+		defer func() { _ = syscall.Setfsuid(0) }()
+	}
+	_, err := Run(t.Context(), opts)
+	wantError(t, err, api.ErrDenied, "sudo")
 }
 
 func TestLongNodeNamesGetValidDistinctAccounts(t *testing.T) {
