@@ -32,7 +32,7 @@ func badRequests() []badRequest {
 		{"\"\xff\"", -32700, "null", "UTF-8"},
 		{`[{"jsonrpc":"2.0","id":1,"method":"list"}]`, -32600, "null", "batches"},
 		{`null`, -32600, "null", "object"},
-		{strings.Repeat("[", 20000), -32600, "null", "nests deeper"},
+		{strings.Repeat("[", maxDepth+1), -32600, "null", "nests deeper"},
 		{`{"id":1,"method":"list"}`, -32600, "1", `"jsonrpc"`},
 		{`{"jsonrpc":"2.0","id":"a","method":null}`, -32600, `"a"`, `"method"`},
 		{`{"jsonrpc":"2.0","id":1,"result":{}}`, -32600, "1", `"result"`},
