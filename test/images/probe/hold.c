@@ -41,7 +41,8 @@ void hold_named(char **args) {
 static pthread_barrier_t thread_holds;
 
 static void *hold_unshared(void *path) {
-  if (unshare(CLONE_FILES) != 0) err(1, "unshare file table");
+  // The runtime's default seccomp profile forbids unshare, but not close_range (Linux 5.9), which can do the same.
+  if (unshare(CLONE_FILES) != 0 && close_range(~0U, ~0U, CLOSE_RANGE_UNSHARE) != 0) err(1, "unshare file table");
   open_handle(path);
   release_inherited();
   pthread_barrier_wait(&thread_holds);
