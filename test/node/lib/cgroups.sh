@@ -47,5 +47,5 @@ thaw_cgroup() {
 
 remove_cgroup() {
   wait_until 10 find "$1" -depth -type d -delete 2>/dev/null ||
-    die "cannot remove $1: end the processes in its cgroup.procs files and run '$self down'"
+    die "cannot remove $1: end the processes in its cgroup.procs files and run '$(hint down)'"
 }

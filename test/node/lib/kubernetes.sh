@@ -17,7 +17,7 @@ kubernetes_from_source() {
   local module=k8s.io/kubernetes@v$KUBERNETES_VERSION minor_patch=${KUBERNETES_VERSION#1.}
   local gomod staging package ldflags='-s -w'
   say "      micromamba is not on the PATH, so Kubernetes is built from source."
-  say "      This takes longer: about 20 CPU-minutes, once."
+  say "      This takes longer: about 11 CPU-minutes, once."
   go mod init kubernetes-build 2>/dev/null
   gomod=$(go mod download -json "$module" | jq -er .GoMod)
   for staging in $(go mod edit -json "$gomod" | jq -r '.Replace[].Old.Path'); do

@@ -6,8 +6,11 @@ ready_timeout=180
 # One of them at a time for each name.
 lock_node() {
   mkdir -p "$state_root"
-  exec 9>"$state.lock"
-  flock 9
+  until [[ $state.lock -ef /dev/fd/9 ]]; do # the holder before us removes the file that we waited on
+    exec 9>"$state.lock"
+    flock 9
+  done
+  trap 'rm -f "$state.lock"' EXIT
 }
 
 stopped() { ! running "$1"; }
@@ -41,14 +44,14 @@ ready() {
 wait_until_ready() {
   if ! wait_interval=0.3 wait_until "$ready_timeout" ready; then
     inside journalctl --no-pager --lines 40 >&2 || cat "$state/log" >&2
-    die "node $NODE_NAME is not ready after $ready_timeout s: look around with '$self shell', then run '$self down'"
+    die "node $NODE_NAME is not ready after $ready_timeout s: look around with '$(hint shell)', then run '$(hint down)'"
   fi
   say "Node $NODE_NAME is ready after $SECONDS s"
 }
 
 node_up() {
   local part
-  stopped supervisor || die "node $NODE_NAME is already up: run '$self down' first, or set another NODE_NAME"
+  stopped supervisor || die "node $NODE_NAME is already up: run '$(hint down)' first, or choose another name"
   check_machine
   for part in "${parts[@]}"; do
     installed "$part" || die "$part is missing from $cache or out of date: run $here/install"

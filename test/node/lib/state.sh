@@ -25,8 +25,11 @@ running() {
   { read -r pid started <"$state/$1"; } 2>/dev/null && identify "$pid" && [[ $identity == "$pid $started" ]]
 }
 
+# hint COMMAND: what to type to run it on this node.
+hint() { echo "NODE_NAME=$NODE_NAME $checkout/test/node/node $1"; }
+
 require_init() {
-  running init || die "node $NODE_NAME is not up: start it with NODE_NAME=$NODE_NAME $self up"
+  running init || die "node $NODE_NAME is not up: start it with '$(hint up)'"
 }
 
 init_pid() {

@@ -1,0 +1,2 @@
+# For `node shell`, in place of the machine's own /root/.bashrc.
+PS1='\u@\h:\w\$ '
