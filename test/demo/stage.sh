@@ -1,0 +1,57 @@
+# shellcheck shell=bash disable=SC2154
+# How the demo shows a step and checks a claim.
+
+node() { "$checkout/test/node/node" "$@"; }
+
+on_node() { node exec "$@" </dev/null; }
+
+quietly() { on_node "$@" >/dev/null 2>&1; }
+
+chapter() {
+  if [[ -t 1 ]]; then printf '\n\e[1m== %s\e[0m\n' "$1"; else printf '\n== %s\n' "$1"; fi
+}
+
+fail() {
+  on_node journalctl --no-pager --unit gpuhotplugd --lines 20 >&2 || true
+  die "$1"
+}
+
+run() {
+  echo "\$ $*"
+  on_node "$@" || fail "failed: $*"
+}
+
+# claim TEXT CHECK...
+claim() {
+  "${@:2}" || fail "untrue: $1"
+  echo "ok: $1"
+}
+
+eventually() { wait_interval=0.2 wait_until 30 "$@"; }
+
+# equals TEXT CMD...: the command succeeds and prints this.
+equals() {
+  local output
+  output=$("${@:2}") && [[ $output == "$1" ]]
+}
+
+create_pod() {
+  echo "\$ kubectl create -f $1.yaml"
+  node exec kubectl create -f - <"$here/$1.yaml"
+}
+
+pod_field() { on_node kubectl get pod "$1" -o "jsonpath=$2"; }
+
+pod_runs() { equals true pod_field "$1" '{.status.containerStatuses[0].ready}'; }
+
+# Differs once the container has ended or restarted.
+container_of() { pod_field "$1" "{.status.containerStatuses[0]['containerID','restartCount','ready']}"; }
+
+lacks_gpus() {
+  [[ $(pod_field "$1" '{.status.phase} {.status.conditions[?(@.type=="PodScheduled")].message}') == \
+    Pending*"Insufficient nvidia.com/gpu"* ]]
+}
+
+has_no_device() { equals '' on_node kubectl exec "$1" -- /probe scan; }
+
+usable_gpus() { on_node kubectl exec "$1" -- /probe scan | sed -n 's/^\(nvidia[0-9]\+\) allowed$/\1/p'; }
