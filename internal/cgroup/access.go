@@ -1,0 +1,108 @@
+package cgroup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+)
+
+// filter is the kernel's device filter for one cgroup, as it was when read.
+type filter interface {
+	// allows reports whether the device can be opened for reading and writing.
+	allows(device.Number) (bool, error)
+	// named returns the devices that the filter may have a rule of their own for.
+	named() []device.Number
+}
+
+// Allowed reports for each device whether the kernel lets the container open it.
+// It judges the filters that are in force, whoever put them there. A cgroup that is gone allows nothing.
+func (g Group) Allowed(devices []device.Number) ([]bool, error) {
+	allowed := make([]bool, len(devices))
+	f, err := g.filter()
+	if err != nil {
+		return allowed, g.failed("read device filter", err)
+	}
+	for i, d := range devices {
+		if allowed[i], err = f.allows(d); err != nil {
+			return nil, g.failed("read device filter", err)
+		}
+	}
+	return allowed, nil
+}
+
+// Allow lets the container open devices, and leaves its access to others as it is.
+func (g Group) Allow(ctx context.Context, devices []device.Number) error {
+	// systemd first: it would wipe a grant that it does not know of.
+	err := g.tellSystemd(ctx, devices, nil)
+	for _, level := range g.levels() {
+		if err == nil {
+			err = level.edit(devices, nil)
+		}
+	}
+	if err == nil {
+		err = g.expect(devices, true, "a filter on a cgroup above the container denies it")
+	}
+	return g.failed("allow devices", err)
+}
+
+// Deny takes back what Allow gave. Descriptors and mappings that exist keep working.
+func (g Group) Deny(ctx context.Context, devices []device.Number) error {
+	// The kernel first, so that access ends even when systemd hangs.
+	var err error
+	for _, level := range g.levels() {
+		err = errors.Join(err, level.edit(nil, devices))
+	}
+	err = errors.Join(err, g.tellSystemd(ctx, nil, devices))
+	if err == nil {
+		err = g.expect(devices, false, "something other than gpuhotplug allows it")
+	}
+	return g.failed("deny devices", err)
+}
+
+func (g Group) expect(devices []device.Number, want bool, why string) error {
+	allowed, err := g.Allowed(devices)
+	if err != nil {
+		return err
+	}
+	if i := slices.Index(allowed, !want); i >= 0 {
+		return api.Errorf(api.ErrUnsupported, "access to device %v did not change: %s", devices[i], why)
+	}
+	return nil
+}
+
+// levels returns the cgroups that the runtime put filters on, outermost first.
+// crun runs the container in a child of its scope.
+func (g Group) levels() []Group {
+	if child := g.h.Group(g.Path + "/container"); child.exists() {
+		return []Group{g, child}
+	}
+	return []Group{g}
+}
+
+func (g Group) filter() (filter, error) {
+	levels := g.levels()
+	leaf := levels[len(levels)-1]
+	if g.h.V2 {
+		return leaf.effectivePrograms()
+	}
+	return leaf.devicesList()
+}
+
+func (g Group) edit(allow, deny []device.Number) error {
+	if g.h.V2 {
+		return g.editPrograms(allow, deny)
+	}
+	return g.editList(allow, deny)
+}
+
+// failed adds context to err, and drops it when the cgroup has gone: then there is no access to speak of.
+func (g Group) failed(operation string, err error) error {
+	if err == nil || !g.exists() {
+		return nil
+	}
+	return fmt.Errorf("%s in cgroup %s: %w", operation, g.Path, err)
+}

@@ -1,0 +1,76 @@
+// Package cgroup grants and revokes a container's access to devices, on cgroup v1 and v2,
+// with or without systemd. It also lists and freezes the container's processes.
+package cgroup
+
+import (
+	"fmt"
+	"path"
+	"strings"
+
+	"github.com/containerd/cgroups/v3"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// Hierarchy is the cgroup tree that decides access to devices.
+type Hierarchy struct {
+	// V2 says that eBPF programs decide. A hybrid host has its device controller on v1.
+	V2 bool
+	// Root is where cgroup2 is mounted, or the folder that holds the v1 controllers.
+	Root string
+	// Marks is the folder in which cgroups are noted while they are frozen. See [Hierarchy.Thaw].
+	Marks string
+}
+
+// Detect returns the host's hierarchy.
+func Detect(marks string) (Hierarchy, error) {
+	mode := cgroups.Mode()
+	if mode == cgroups.Unavailable {
+		return Hierarchy{}, api.Errorf(api.ErrUnsupported, "no cgroups are mounted at /sys/fs/cgroup: run the daemon on the node itself")
+	}
+	return Hierarchy{V2: mode == cgroups.Unified, Root: "/sys/fs/cgroup", Marks: marks}, nil
+}
+
+func (h Hierarchy) String() string {
+	if h.V2 {
+		return "cgroup v2"
+	}
+	return "cgroup v1"
+}
+
+// Group returns the cgroup at a path as /proc/PID/cgroup writes it.
+func (h Hierarchy) Group(p string) Group {
+	return Group{h: h, Path: path.Clean("/" + p)}
+}
+
+// Find returns the cgroup that the runtime made for a container, given one of its processes.
+// It reports false when the process is not the container's: a zombie, or a stranger with a reused PID.
+func (h Hierarchy) Find(pid int, containerID string) (Group, bool, error) {
+	v1, v2, err := cgroups.ParseCgroupFileUnified(fmt.Sprintf("/proc/%d/cgroup", pid))
+	if vanished(err) {
+		return Group{}, false, nil
+	} else if err != nil {
+		return Group{}, false, fmt.Errorf("read cgroup of process %d: %w", pid, err)
+	}
+	leaf := v1["devices"]
+	if h.V2 {
+		leaf = v2
+	}
+	scope, ok := scopeOf(leaf, containerID)
+	return h.Group(scope), ok, nil
+}
+
+// scopeOf cuts leaf after the first component that names the container.
+// What lies below that is up to the runtime or to the container itself.
+func scopeOf(leaf, containerID string) (string, bool) {
+	parts := strings.Split(leaf, "/")
+	for i, part := range parts {
+		if part == ".." || containerID == "" {
+			break // outside our cgroup namespace
+		}
+		if strings.Contains(part, containerID) {
+			return strings.Join(parts[:i+1], "/"), true
+		}
+	}
+	return "", false
+}

@@ -1,0 +1,87 @@
+package cgroup
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+)
+
+const wildcard = -1
+
+// rule is a line of devices.list that allows opening character devices for reading and writing.
+type rule struct{ major, minor int64 }
+
+type rules []rule
+
+func (g Group) devicesList() (rules, error) {
+	text, err := os.ReadFile(filepath.Join(g.dir("devices"), "devices.list"))
+	if err != nil {
+		return nil, err
+	}
+	return parseRules(string(text))
+}
+
+// parseRules reads lines such as "c 195:* rwm". The kernel wants a single line to cover a whole access,
+// so lines that lack r or w do not count.
+func parseRules(text string) (rules, error) {
+	var list rules
+	for line := range strings.Lines(text) {
+		fields := strings.Fields(line)
+		if len(fields) != 3 {
+			return nil, fmt.Errorf("unexpected line %q in devices.list", line)
+		}
+		major, minor, _ := strings.Cut(fields[1], ":")
+		r := rule{parseNumber(major), parseNumber(minor)}
+		if min(r.major, r.minor) < wildcard {
+			return nil, fmt.Errorf("unexpected line %q in devices.list", line)
+		}
+		if fields[0] != "b" && strings.HasPrefix(fields[2], "rw") {
+			list = append(list, r)
+		}
+	}
+	return list, nil
+}
+
+// parseNumber returns less than wildcard for what is neither a number nor "*".
+func parseNumber(text string) int64 {
+	if text == "*" {
+		return wildcard
+	}
+	n, err := strconv.ParseUint(text, 10, 32)
+	if err != nil {
+		return wildcard - 1
+	}
+	return int64(n)
+}
+
+func (list rules) allows(d device.Number) (bool, error) {
+	return slices.ContainsFunc(list, func(r rule) bool {
+		return (r.major == wildcard || r.major == int64(d.Major)) && (r.minor == wildcard || r.minor == int64(d.Minor))
+	}), nil
+}
+
+func (list rules) named() []device.Number {
+	var named []device.Number
+	for _, r := range list {
+		if r.major != wildcard && r.minor != wildcard {
+			named = append(named, device.Number{Major: uint32(r.major), Minor: uint32(r.minor)})
+		}
+	}
+	return named
+}
+
+func (g Group) editList(allow, deny []device.Number) error {
+	for file, devices := range map[string][]device.Number{"devices.allow": allow, "devices.deny": deny} {
+		for _, d := range devices {
+			if err := writeFile(filepath.Join(g.dir("devices"), file), fmt.Sprintf("c %v rw", d)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

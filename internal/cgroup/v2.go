@@ -1,0 +1,155 @@
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/link"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+)
+
+const (
+	// systemdProgram is generated from DeviceAllow=, and changed only through it.
+	systemdProgram = "sd_devices"
+	// raceRetries bounds how often we start over because systemd or the runtime swapped a program meanwhile.
+	raceRetries = 8
+)
+
+// programs are the device programs that decide for a cgroup. All of them must say yes.
+type programs []program
+
+func (list programs) allows(d device.Number) (bool, error) {
+	for _, p := range list {
+		if ok, err := p.allows(d); !ok {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+func (list programs) named() []device.Number {
+	var named []device.Number
+	for _, p := range list {
+		named = append(named, p.named()...)
+	}
+	return named
+}
+
+// effectivePrograms returns g's programs and those that it inherits.
+func (g Group) effectivePrograms() (list programs, err error) {
+	err = g.withPrograms(unix.BPF_F_QUERY_EFFECTIVE, func(_ int, attached []attachedProgram) error {
+		for _, a := range attached {
+			list = append(list, a.code)
+		}
+		return nil
+	})
+	return list, err
+}
+
+// editPrograms swaps each of g's own programs for one with the right prefix.
+// Attaching a further program could only take access away.
+func (g Group) editPrograms(allow, deny []device.Number) error {
+	return g.withPrograms(0, func(cgroup int, attached []attachedProgram) error {
+		for _, a := range attached {
+			if a.name == systemdProgram {
+				continue
+			}
+			edited, err := a.code.edit(allow, deny)
+			if err == nil && !slices.Equal(edited, a.code) {
+				err = a.replace(cgroup, edited)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+type attachedProgram struct {
+	handle *ebpf.Program
+	name   string
+	code   program
+}
+
+func (g Group) withPrograms(queryFlags uint32, use func(cgroup int, attached []attachedProgram) error) error {
+	dir, err := os.Open(g.dir(""))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	for range raceRetries {
+		var attached []attachedProgram
+		if attached, err = readPrograms(int(dir.Fd()), queryFlags); err == nil {
+			err = use(int(dir.Fd()), attached)
+		}
+		for _, a := range attached {
+			a.handle.Close()
+		}
+		if !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOSPC) {
+			break
+		}
+	}
+	return err
+}
+
+// readPrograms also returns, on an error, the programs that it has opened.
+func readPrograms(cgroup int, queryFlags uint32) (attached []attachedProgram, err error) {
+	result, err := link.QueryPrograms(link.QueryOptions{Target: cgroup, Attach: ebpf.AttachCGroupDevice, QueryFlags: queryFlags})
+	if err != nil {
+		return nil, err
+	}
+	for _, p := range result.Programs {
+		handle, err := ebpf.NewProgramFromID(p.ID)
+		if err != nil {
+			return attached, err
+		}
+		a := attachedProgram{handle: handle}
+		err = a.readBack()
+		attached = append(attached, a)
+		if err != nil {
+			return attached, err
+		}
+	}
+	return attached, nil
+}
+
+func (a *attachedProgram) readBack() error {
+	info, err := a.handle.Info()
+	if err != nil {
+		return err
+	}
+	code, err := info.Instructions()
+	if err != nil {
+		return api.Errorf(api.ErrUnsupported, "the kernel does not show its device programs (%w): set net.core.bpf_jit_harden to 0 or 1, then restart the container", err)
+	}
+	a.name, a.code = info.Name, newProgram(code)
+	return nil
+}
+
+// replace swaps the programs in one step, so that no open sees neither or both.
+func (a attachedProgram) replace(cgroup int, code program) error {
+	replacement, err := ebpf.NewProgram(&ebpf.ProgramSpec{
+		Name: a.name, Type: ebpf.CGroupDevice, Instructions: asm.Instructions(code), License: "Apache-2.0",
+	})
+	if err != nil {
+		return fmt.Errorf("load device program: %w", err)
+	}
+	defer replacement.Close()
+	err = link.RawAttachProgram(link.RawAttachProgramOptions{
+		Target: cgroup, Program: replacement, Attach: ebpf.AttachCGroupDevice,
+		Flags: unix.BPF_F_ALLOW_MULTI, Anchor: link.ReplaceProgram(a.handle),
+	})
+	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM) {
+		return api.Errorf(api.ErrUnsupported, "the container's device program cannot be replaced (%w): this needs Linux 5.6 or later, and runc or crun", err)
+	}
+	return err
+}

@@ -1,0 +1,107 @@
+package container
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
+)
+
+// Allowed reports for each node whether the container's cgroup lets it open the device.
+func (h *Host) Allowed(ref Ref, nodes []device.Node) ([]bool, error) {
+	return h.cgroups.Group(ref.Cgroup).Allowed(device.Numbers(nodes))
+}
+
+// Allow grants the devices in the container's cgroup.
+func (h *Host) Allow(ref Ref, nodes []device.Node) error {
+	// Not bounded, which could leave a grant to land after its caller has undone it. Only systemd can hang here.
+	ctx, cancel := context.WithTimeout(context.Background(), callLimit)
+	defer cancel()
+	return h.cgroups.Group(ref.Cgroup).Allow(ctx, device.Numbers(nodes))
+}
+
+// Deny revokes the devices in the container's cgroup, if that still exists.
+func (h *Host) Deny(ref Ref, nodes []device.Node) error {
+	ctx, cancel := context.WithTimeout(context.Background(), callLimit)
+	defer cancel()
+	return h.cgroups.Group(ref.Cgroup).Deny(ctx, device.Numbers(nodes))
+}
+
+// Nodes returns the state of each node in the container's /dev. It fails when no node could be used there.
+func (h *Host) Nodes(ref Ref, nodes []device.Node) ([]devnode.State, error) {
+	states := make([]devnode.State, len(nodes))
+	err := h.inDev(ref, func(dev *devnode.Dev) (err error) {
+		for i := 0; i < len(nodes) && err == nil; i++ {
+			states[i], err = dev.State(nodes[i])
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return states, nil
+}
+
+// MakeNodes makes the nodes in the container's /dev.
+func (h *Host) MakeNodes(ref Ref, nodes []device.Node) error {
+	return h.eachNode(ref, nodes, (*devnode.Dev).Make)
+}
+
+// RemoveNodes removes as many of the nodes as it can. A container that has ended has none.
+func (h *Host) RemoveNodes(ref Ref, nodes []device.Node) error {
+	if err := h.eachNode(ref, nodes, (*devnode.Dev).Remove); !errors.Is(err, ErrEnded) {
+		return err
+	}
+	return nil
+}
+
+func (h *Host) eachNode(ref Ref, nodes []device.Node, do func(*devnode.Dev, device.Node) error) error {
+	return h.inDev(ref, func(dev *devnode.Dev) (first error) {
+		for _, node := range nodes {
+			if err := do(dev, node); first == nil {
+				first = err
+			}
+		}
+		return first
+	})
+}
+
+func (h *Host) inDev(ref Ref, work func(*devnode.Dev) error) error {
+	return boundedErr(h, ref, "/dev", func(context.Context) error {
+		init, err := h.openInit(ref)
+		if err != nil {
+			return err
+		}
+		defer init.Close()
+		dev, err := devnode.Open(ref.PID)
+		if err == nil {
+			defer dev.Close()
+			err = refuseUserNamespace(ref.PID)
+		}
+		// While the process lives its PID is not reused, so what we have opened is the container's.
+		if exited(init.Fd()) {
+			return ErrEnded
+		}
+		if err != nil {
+			return err
+		}
+		return work(dev)
+	})
+}
+
+// refuseUserNamespace is needed because a tmpfs mounted in a user namespace refuses devices without saying nodev.
+func refuseUserNamespace(pid int) error {
+	ours, err := os.Readlink("/proc/self/ns/user")
+	if err != nil {
+		return nil //nolint:nilerr // this kernel has no user namespaces
+	}
+	theirs, err := os.Readlink(fmt.Sprintf("/proc/%d/ns/user", pid))
+	if err == nil && theirs != ours {
+		return api.Errorf(api.ErrUnsupported, "the container has a user namespace, in which device nodes do not open: run the pod without `hostUsers: false`")
+	}
+	return err
+}

@@ -1,0 +1,126 @@
+// Package container reaches into running containers: their cgroup, their /dev and their processes.
+// It keeps no state, and confirms on every call that it is still dealing with the same container.
+package container
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
+	"github.com/gpuhotplug/gpuhotplug/internal/stall"
+)
+
+// callLimit bounds every call. A container can make the kernel wait on it, through FUSE for one.
+const callLimit = 10 * time.Second
+
+// ErrEnded means that the container's first process has exited.
+var ErrEnded = api.Errorf(api.ErrUnavailable, "the container has stopped: retry when it runs again")
+
+// Ref identifies one run of a container.
+type Ref struct {
+	ID     string
+	PID    int
+	Cgroup string
+}
+
+// Host works on the containers of this machine.
+type Host struct {
+	cgroups cgroup.Hierarchy
+	guard   stall.Guard
+}
+
+// NewHost returns a Host whose containers are in the given hierarchy.
+func NewHost(cgroups cgroup.Hierarchy) *Host { return &Host{cgroups: cgroups} }
+
+// Locate finds the cgroup of the container that the runtime knows by id and pid.
+func (h *Host) Locate(id string, pid int) (Ref, error) {
+	group, ok, err := h.cgroups.Find(pid, id)
+	if err != nil {
+		return Ref{}, err
+	}
+	if !ok {
+		return Ref{}, api.Errorf(api.ErrUnavailable, "process %d is not in a cgroup of container %.12s: retry if the container has just stopped; "+
+			"a pod in a sandbox such as Kata or gVisor cannot be given GPUs", pid, id)
+	}
+	return Ref{ID: id, PID: pid, Cgroup: group.Path}, nil
+}
+
+// Running reports whether the container's first process is alive.
+func (h *Host) Running(ref Ref) (bool, error) {
+	init, err := h.openInit(ref)
+	if errors.Is(err, ErrEnded) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	return true, init.Close()
+}
+
+// Wait returns nil once the container's first process has exited.
+func (h *Host) Wait(ctx context.Context, ref Ref) error {
+	init, err := h.openInit(ref)
+	if errors.Is(err, ErrEnded) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer init.Close()
+	defer context.AfterFunc(ctx, func() { init.Close() })()
+	conn, err := init.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return conn.Read(exited)
+}
+
+// openInit returns a pidfd of the container's first process.
+func (h *Host) openInit(ref Ref) (*os.File, error) {
+	fd, err := unix.PidfdOpen(ref.PID, 0)
+	// The last two mean that the number now belongs to a thread.
+	if errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
+		return nil, ErrEnded
+	} else if err != nil {
+		return nil, fmt.Errorf("open process %d, which needs Linux 5.3: %w", ref.PID, err)
+	}
+	group, ok, err := h.cgroups.Find(ref.PID, ref.ID)
+	if err == nil && (!ok || group.Path != ref.Cgroup || exited(uintptr(fd))) {
+		err = ErrEnded
+	}
+	if err == nil {
+		err = unix.SetNonblock(fd, true) // hands it to the runtime's poller
+	}
+	if err != nil {
+		return nil, errors.Join(err, unix.Close(fd))
+	}
+	return os.NewFile(uintptr(fd), "pidfd"), nil
+}
+
+func exited(pidfd uintptr) bool {
+	for {
+		ready, err := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 0)
+		if !errors.Is(err, unix.EINTR) {
+			return ready > 0
+		}
+	}
+}
+
+// bounded runs call within callLimit. Each part of a container has its own key,
+// so that one which hangs its /dev cannot keep its grant or its processes by that.
+func bounded[T any](h *Host, ref Ref, part string, call func(context.Context) (T, error)) (T, error) {
+	value, err := stall.Do(&h.guard, ref.ID+part, callLimit, call)
+	if errors.Is(err, stall.ErrStalled) {
+		err = api.Errorf(api.ErrUnavailable, "work on the %s of container %.12s: %w: look for a hung mount or process in it, then retry", part, ref.ID, err)
+	}
+	return value, err
+}
+
+func boundedErr(h *Host, ref Ref, part string, call func(context.Context) error) error {
+	_, err := bounded(h, ref, part, func(ctx context.Context) (struct{}, error) { return struct{}{}, call(ctx) })
+	return err
+}

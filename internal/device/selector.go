@@ -1,0 +1,41 @@
+package device
+
+import (
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+var (
+	indexSyntax  = regexp.MustCompile(`^[0-9]{1,3}$`)
+	busIDSyntax  = regexp.MustCompile(`^(?:0*([0-9a-f]{0,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])$`)
+	prefixSyntax = regexp.MustCompile(`^(?:gpu-)?([0-9a-f][0-9a-f-]{0,35})$`)
+)
+
+// ParseSelector returns a test for the GPUs that a user's text means:
+// an index, a PCI bus ID, or a UUID or the start of one, in any letter case.
+func ParseSelector(text string) (func(api.GPU) bool, error) {
+	lower := strings.ToLower(strings.TrimSpace(text))
+	if indexSyntax.MatchString(lower) {
+		index, err := strconv.Atoi(lower)
+		return func(g api.GPU) bool { return g.Index == index }, err
+	}
+	if id := shortBusID(lower); id != "" {
+		return func(g api.GPU) bool { return shortBusID(strings.ToLower(g.BusID)) == id }, nil
+	}
+	if match := prefixSyntax.FindStringSubmatch(lower); match != nil {
+		return func(g api.GPU) bool { return strings.HasPrefix(strings.ToLower(g.UUID), "gpu-"+match[1]) }, nil
+	}
+	return nil, api.Errorf(api.ErrInvalid, "%.80q names no GPU: give a UUID or its start, an index or a PCI bus ID, as `gpuhotplugctl gpus` shows them", text)
+}
+
+// shortBusID drops the domain's leading zeros, of which lspci and nvidia-smi print different numbers.
+func shortBusID(id string) string {
+	match := busIDSyntax.FindStringSubmatch(id)
+	if match == nil {
+		return ""
+	}
+	return match[1] + ":" + match[2]
+}

@@ -1,0 +1,63 @@
+package holder
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+)
+
+// mappedFile is the end of a line of /proc/PID/maps: filesystem, inode and path.
+type mappedFile string
+
+func (s *Scanner) mappings(tid int, note func(device.Number)) error {
+	maps, err := os.Open(fmt.Sprintf("/proc/%d/maps", tid))
+	if err != nil {
+		return unlessVanished(err)
+	}
+	defer maps.Close()
+	// No Scanner: the process chooses how long a path, and so a line, is.
+	for lines := bufio.NewReader(maps); ; {
+		line, err := lines.ReadString('\n')
+		if err == io.EOF {
+			return nil
+		} else if err != nil {
+			return unlessVanished(err)
+		}
+		span, file, ok := parseMapping(line)
+		if !ok {
+			continue
+		}
+		d, known := s.mapped[file]
+		if !known {
+			link := fmt.Sprintf("/proc/%d/map_files/%s", tid, span)
+			if d, err = deviceAt(link); err != nil {
+				return err
+			}
+			// A mapping that went away meanwhile says nothing of the same file in the next process.
+			if !ended(link) {
+				s.mapped[file] = d
+			}
+		}
+		note(d)
+	}
+}
+
+// parseMapping returns the name of a mapping under map_files, and its file. It reports false when there is no file.
+func parseMapping(line string) (span string, file mappedFile, ok bool) {
+	fields := strings.SplitN(line, " ", 4) // range, permissions, offset, the file
+	if len(fields) < 4 || strings.HasPrefix(fields[3], "00:00 ") {
+		return "", "", false
+	}
+	from, to, _ := strings.Cut(fields[0], "-")
+	start, startErr := strconv.ParseUint(from, 16, 64)
+	end, endErr := strconv.ParseUint(to, 16, 64)
+	if startErr != nil || endErr != nil {
+		return "", "", false
+	}
+	return fmt.Sprintf("%x-%x", start, end), mappedFile(fields[3]), true // map_files has no leading zeros
+}
