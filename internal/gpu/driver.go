@@ -1,0 +1,104 @@
+// Package gpu asks NVIDIA's driver, through NVML, which GPUs the node has and who computes on them.
+package gpu
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/stall"
+)
+
+// Where a host has what the package reads.
+const (
+	Library     = "libnvidia-ml.so.1"
+	ProcDevices = "/proc/devices"
+)
+
+// callLimit allows for nvmlInit, which takes seconds when no persistence daemon keeps the GPUs awake.
+const callLimit = 15 * time.Second
+
+// Driver is the node's NVIDIA driver, which need not be loaded yet.
+type Driver struct {
+	nvml        nvml.Interface
+	procDevices string
+	guard       stall.Guard
+}
+
+// New returns the driver behind an NVML library, whose device majors are listed in procDevices.
+func New(library, procDevices string) *Driver {
+	return &Driver{nvml: nvml.New(nvml.WithLibraryPath(library)), procDevices: procDevices}
+}
+
+// Version returns the driver's version.
+func (d *Driver) Version() (string, error) {
+	return withNVML(d, func() (string, error) {
+		version, ret := d.nvml.SystemGetDriverVersion()
+		return version, failure("read the driver's version", ret)
+	})
+}
+
+// Computing returns the processes that have a context on a GPU.
+func (d *Driver) Computing(uuid string) ([]int, error) {
+	return withNVML(d, func() ([]int, error) {
+		gpu, ret := d.nvml.DeviceGetHandleByUUID(uuid)
+		if ret != nvml.SUCCESS {
+			return nil, failure("find "+uuid, ret)
+		}
+		var pids []int
+		for symbol, list := range map[string]func() ([]nvml.ProcessInfo, nvml.Return){
+			"nvmlDeviceGetComputeRunningProcesses":    gpu.GetComputeRunningProcesses,
+			"nvmlDeviceGetGraphicsRunningProcesses":   gpu.GetGraphicsRunningProcesses,
+			"nvmlDeviceGetMPSComputeRunningProcesses": gpu.GetMPSComputeRunningProcesses,
+		} {
+			// Symbols are bound lazily: calling one that an older driver lacks would end the daemon.
+			if d.nvml.Extensions().LookupSymbol(symbol) != nil {
+				continue
+			}
+			processes, ret := list()
+			if ret != nvml.SUCCESS && ret != nvml.ERROR_NOT_SUPPORTED {
+				return nil, failure("list the processes of "+uuid, ret)
+			}
+			for _, p := range processes {
+				pids = append(pids, int(p.Pid))
+			}
+		}
+		return pids, nil
+	})
+}
+
+// withNVML initialises NVML for one operation only: an open handle would keep the driver from being unloaded.
+func withNVML[T any](d *Driver, operation func() (T, error)) (T, error) {
+	value, err := stall.Do(&d.guard, "nvml", callLimit, func(context.Context) (value T, err error) {
+		if err := initFailure(d.nvml.Init()); err != nil {
+			return value, err
+		}
+		defer func() { err = errors.Join(err, failure("shut NVML down", d.nvml.Shutdown())) }()
+		return operation()
+	})
+	if errors.Is(err, stall.ErrStalled) {
+		err = api.Errorf(api.ErrUnavailable, "the NVIDIA driver hangs: check nvidia-smi and dmesg on the node")
+	}
+	return value, err
+}
+
+func initFailure(ret nvml.Return) error {
+	switch ret {
+	case nvml.ERROR_LIBRARY_NOT_FOUND:
+		return api.Errorf(api.ErrUnavailable, "%s cannot be loaded: install the NVIDIA driver on the node", Library)
+	case nvml.ERROR_LIB_RM_VERSION_MISMATCH:
+		// The loader never unloads a library that the executable has bound symbols from.
+		return api.Errorf(api.ErrUnavailable, "the loaded NVML does not match the kernel module: finish the driver's upgrade, then run `systemctl restart gpuhotplugd`")
+	}
+	return failure("initialise NVML", ret)
+}
+
+func failure(operation string, ret nvml.Return) error {
+	if ret == nvml.SUCCESS {
+		return nil
+	}
+	return api.Errorf(api.ErrUnavailable, "%s: %s: check nvidia-smi and dmesg on the node", operation, ret.Error())
+}

@@ -1,0 +1,131 @@
+package kube
+
+import (
+	"context"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+	"strings"
+	"sync/atomic"
+
+	authorizationv1 "k8s.io/api/authorization/v1"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+const setupHint = "run `gpuhotplugctl setup --kubeconfig ADMIN_KUBECONFIG` on this node"
+
+// Cluster is the cluster as the daemon's own credential sees it. The file may come late, or be replaced.
+type Cluster struct {
+	kubeconfig string
+	bootID     string
+	current    atomic.Pointer[credential]
+}
+
+type credential struct {
+	file   fs.FileInfo
+	client *Client
+}
+
+// NewCluster returns the cluster of a kubeconfig whose current context is named after this node.
+func NewCluster(kubeconfig, bootID string) *Cluster {
+	return &Cluster{kubeconfig: kubeconfig, bootID: bootID}
+}
+
+// Connect returns a client and the name of this node.
+func (c *Cluster) Connect(ctx context.Context) (client *Client, node string, err error) {
+	file, err := os.Stat(c.kubeconfig)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, "", api.Errorf(api.ErrUnavailable, "the daemon has no credential at %s: %s", c.kubeconfig, setupHint)
+	} else if err != nil {
+		return nil, "", err
+	}
+	if known := c.current.Load(); known != nil && os.SameFile(known.file, file) && known.file.ModTime().Equal(file.ModTime()) {
+		return known.client, known.client.context, nil
+	}
+	if client, err = Open(c.kubeconfig); err != nil {
+		return nil, "", api.Errorf(api.ErrUnavailable, "%w: %s", err, setupHint)
+	}
+	if err := refuseAdmin(ctx, client); err != nil {
+		return nil, "", err
+	}
+	if err := c.checkNode(ctx, client); err != nil {
+		return nil, "", err
+	}
+	c.current.Store(&credential{file: file, client: client})
+	return client, client.context, nil
+}
+
+// NodeName returns the name of this node, or "" until a credential has been accepted.
+func (c *Cluster) NodeName() string {
+	if known := c.current.Load(); known != nil {
+		return known.client.context
+	}
+	return ""
+}
+
+// Node returns this node as the API server has it now.
+func (c *Cluster) Node(ctx context.Context) (*corev1.Node, error) {
+	client, _, err := c.Connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return getNode(ctx, client)
+}
+
+func getNode(ctx context.Context, client *Client) (*corev1.Node, error) {
+	var node corev1.Node
+	err := client.Get(ctx, Path("api", "v1", "nodes", client.context), &node)
+	if errors.Is(err, api.ErrNotFound) {
+		return nil, api.Errorf(api.ErrUnavailable, "the credential is for node %q, which the cluster does not have: %s", client.context, setupHint)
+	}
+	return &node, WithSetupHint(err)
+}
+
+// checkNode keeps a credential that was copied from another node from making us tidy away that node's slave pods.
+func (c *Cluster) checkNode(ctx context.Context, client *Client) error {
+	node, err := getNode(ctx, client)
+	if err == nil && node.Status.NodeInfo.BootID != c.bootID {
+		return api.Errorf(api.ErrUnavailable, "node %q reports another boot ID than this machine has: wait for the kubelet to start, or, if this is another node, %s", node.Name, setupHint)
+	}
+	return err
+}
+
+func refuseAdmin(ctx context.Context, client *Client) error {
+	// A cluster without authorisation lets everyone do everything, so a service account is not asked about.
+	if isServiceAccount(client.config.BearerToken) {
+		return nil
+	}
+	review := authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{
+		ResourceAttributes: &authorizationv1.ResourceAttributes{Verb: "*", Group: "*", Resource: "*"},
+	}}
+	if err := client.Create(ctx, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review, &review); err != nil {
+		return WithSetupHint(err)
+	}
+	if review.Status.Allowed {
+		return api.Errorf(api.ErrDenied, "the daemon's kubeconfig is a cluster administrator's, and it will not run on that: %s", setupHint)
+	}
+	return nil
+}
+
+// isServiceAccount reports whether token is of one of the accounts that setup makes.
+func isServiceAccount(token string) bool {
+	parts := strings.Split(token, ".")
+	if len(parts) != 3 {
+		return false
+	}
+	payload, err := base64.RawURLEncoding.DecodeString(parts[1])
+	var claims struct{ Sub string }
+	return err == nil && json.Unmarshal(payload, &claims) == nil && strings.HasPrefix(claims.Sub, "system:serviceaccount:gpuhotplug-system:")
+}
+
+// WithSetupHint adds the next step to a refusal of the daemon's credential.
+func WithSetupHint(err error) error {
+	if errors.Is(err, api.ErrDenied) {
+		return api.Errorf(api.ErrDenied, "%w: if a permission or object is missing, %s", err, setupHint)
+	}
+	return err
+}

@@ -1,0 +1,99 @@
+package reserve
+
+import (
+	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+)
+
+// Slave pods outlive the daemon that made them: every later release must read these keys.
+// Each is an annotation with the exact value. The first three are labels too, for selectors.
+const (
+	nodeKey      = "gpuhotplug.io/node"
+	namespaceKey = "gpuhotplug.io/target-namespace"
+	podKey       = "gpuhotplug.io/target-pod"
+	podUIDKey    = "gpuhotplug.io/target-uid"
+	containerKey = "gpuhotplug.io/target-container"
+	gangKey      = "gpuhotplug.io/gang"
+)
+
+// lingering is how much longer than its target's grace period an evicted slave pod keeps its GPU.
+const lingering = 30 * time.Second
+
+func manifest(claim Claim, gpus int, node *corev1.Node, image string, cpu resource.Quantity) *corev1.Pod {
+	grace := int64((claim.Grace + lingering) / time.Second)
+	// Limits alone make the pod Guaranteed, and a fractional CPU keeps the CPU manager from pinning a core to it.
+	limits := corev1.ResourceList{
+		corev1.ResourceCPU:    cpu,
+		corev1.ResourceMemory: resource.MustParse("32Mi"),
+		Resource:              *resource.NewQuantity(int64(gpus), resource.DecimalSI),
+	}
+	return &corev1.Pod{
+		ObjectMeta: metadata(claim, node),
+		Spec: corev1.PodSpec{
+			// Through the scheduler: setting nodeName would race it, and the loser could be a tenant's pod.
+			Affinity: &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{
+				RequiredDuringSchedulingIgnoredDuringExecution: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{{
+					MatchFields: []corev1.NodeSelectorRequirement{{Key: metav1.ObjectNameField, Operator: corev1.NodeSelectorOpIn, Values: []string{node.Name}}},
+				}}},
+			}},
+			Tolerations:                   []corev1.Toleration{{Operator: corev1.TolerationOpExists}},
+			PriorityClassName:             kube.PriorityClass,
+			AutomountServiceAccountToken:  new(false),
+			EnableServiceLinks:            new(false),
+			TerminationGracePeriodSeconds: &grace,
+			SecurityContext: &corev1.PodSecurityContext{
+				RunAsNonRoot: new(true), RunAsUser: new(int64(65535)), RunAsGroup: new(int64(65535)),
+				SeccompProfile: &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
+			},
+			Containers: []corev1.Container{{
+				Name: "reservation", Image: image, ImagePullPolicy: corev1.PullIfNotPresent,
+				Resources: corev1.ResourceRequirements{Limits: limits},
+				// The sleep keeps the GPU from the next pod until the daemon has taken it from the container.
+				Lifecycle: &corev1.Lifecycle{PreStop: &corev1.LifecycleHandler{Sleep: &corev1.SleepAction{Seconds: grace}}},
+				SecurityContext: &corev1.SecurityContext{
+					AllowPrivilegeEscalation: new(false), ReadOnlyRootFilesystem: new(true),
+					Capabilities: &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
+				},
+			}},
+		},
+	}
+}
+
+func metadata(claim Claim, node *corev1.Node) metav1.ObjectMeta {
+	t := claim.Target
+	meta := metav1.ObjectMeta{
+		Name:        slaveName(t.Pod),
+		Labels:      map[string]string{nodeKey: labelValue(node.Name), namespaceKey: t.Namespace, podKey: labelValue(t.Pod)},
+		Annotations: map[string]string{nodeKey: node.Name, namespaceKey: t.Namespace, podKey: t.Pod, podUIDKey: t.PodUID, containerKey: t.Container},
+		// With a controller, `kubectl drain` needs no --force. An owner in another namespace would get the pod collected.
+		OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID, Controller: new(true)}},
+	}
+	if claim.Gang != "" {
+		meta.Annotations[gangKey] = claim.Gang
+	}
+	return meta
+}
+
+// slaveName is never the same twice, since PodResources knows pods by name only.
+func slaveName(pod string) string {
+	return strings.TrimRight(fmt.Sprintf("%.40s", strings.ReplaceAll(pod, ".", "-")), "-") + "-gpu-" + strings.ToLower(rand.Text()[:10])
+}
+
+// labelValue shortens a name that is too long for a label, and keeps it unique.
+func labelValue(name string) string {
+	if len(name) <= validation.LabelValueMaxLength {
+		return name
+	}
+	sum := sha256.Sum256([]byte(name))
+	return fmt.Sprintf("%.46s-%x", name, sum[:8])
+}

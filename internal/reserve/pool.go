@@ -1,0 +1,123 @@
+// Package reserve holds GPUs in the scheduler's books, with slave pods that request them and do nothing.
+package reserve
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+const slavesPath = "/api/v1/namespaces/" + kube.SlaveNamespace + "/pods"
+
+// Options shape the slave pods.
+type Options struct {
+	// Image returns the image that they run.
+	Image func(context.Context) (string, error)
+	CPU   resource.Quantity
+}
+
+// Pool is the node's GPUs as the scheduler and the kubelet deal them.
+type Pool struct {
+	*Kubelet
+	cluster *kube.Cluster
+	options Options
+	view    view
+}
+
+// NewPool returns a pool. It learns of slave pods only while [Pool.Run] runs.
+func NewPool(cluster *kube.Cluster, kubelet *Kubelet, options Options) *Pool {
+	return &Pool{Kubelet: kubelet, cluster: cluster, options: options, view: view{broken: errNotListed, changed: make(chan struct{})}}
+}
+
+// Claim says what GPUs are reserved for.
+type Claim struct {
+	Target target.Target
+	Gang   string
+	// Grace is the termination grace period of the target's pod, which its slave pods must outlast.
+	Grace time.Duration
+}
+
+// Reservation is a slave pod and the GPUs that the kubelet gave it.
+type Reservation struct {
+	Slave     string
+	DeviceIDs []string
+}
+
+// Reserve creates a number of slave pods with gpusEach GPUs, and waits until the kubelet has admitted all.
+// On an error it returns the pods that may exist, for the caller to release.
+func (p *Pool) Reserve(ctx context.Context, claim Claim, pods, gpusEach int) ([]Reservation, error) {
+	node, err := p.cluster.Node(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// Slave pods tolerate every taint, so the scheduler would not refuse them.
+	if node.Spec.Unschedulable {
+		return nil, api.Errorf(api.ErrDenied, "node %s is cordoned: run `kubectl uncordon %s`, then retry", node.Name, node.Name)
+	}
+	image, err := p.options.Image(ctx)
+	if err != nil {
+		return nil, err
+	}
+	reservations := make([]Reservation, pods)
+	var creating errgroup.Group
+	for i := range reservations {
+		pod := manifest(claim, gpusEach, node, image, p.options.CPU)
+		reservations[i].Slave = pod.Name
+		// A create that was cut short could land after the delete that undoes it.
+		creating.Go(func() error { return p.create(context.WithoutCancel(ctx), pod) })
+	}
+	if err := creating.Wait(); err != nil {
+		return reservations, err
+	}
+	return reservations, p.awaitDevices(ctx, reservations, gpusEach)
+}
+
+func (p *Pool) create(ctx context.Context, pod *corev1.Pod) error {
+	client, _, err := p.cluster.Connect(ctx)
+	if err != nil {
+		return err
+	}
+	err = client.Create(ctx, slavesPath, pod, nil)
+	if apierrors.IsInvalid(err) && strings.Contains(err.Error(), "lifecycle.preStop") {
+		pod.Spec.Containers[0].Lifecycle = nil // before Kubernetes 1.30 there is no sleep action
+		err = client.Create(ctx, slavesPath, pod, nil)
+	}
+	if errors.Is(err, api.ErrNotFound) || errors.Is(err, api.ErrDenied) {
+		return kube.WithSetupHint(api.Errorf(api.ErrDenied, "create a slave pod: %w", err))
+	}
+	return err
+}
+
+// Release deletes slave pods, and waits until both the scheduler and the kubelet have their GPUs back.
+func (p *Pool) Release(ctx context.Context, slaves []string) error {
+	client, _, err := p.cluster.Connect(ctx)
+	if err != nil {
+		return err
+	}
+	var deleting errgroup.Group
+	for _, slave := range slaves {
+		deleting.Go(func() error {
+			// Nothing in the pod needs time to stop, and any grace period would keep its GPUs for that long.
+			err := client.Delete(ctx, slavesPath+kube.Path(slave), metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))})
+			if errors.Is(err, api.ErrNotFound) {
+				return nil
+			}
+			return kube.WithSetupHint(err)
+		})
+	}
+	if err := deleting.Wait(); err != nil {
+		return err
+	}
+	return p.awaitGone(ctx, slaves)
+}

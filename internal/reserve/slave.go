@@ -1,0 +1,65 @@
+package reserve
+
+import (
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+// Slave is a slave pod as the API server has it.
+type Slave struct {
+	Name    string
+	Node    string
+	Target  target.Target
+	Gang    string
+	Created time.Time
+	// Admitted says that the kubelet has accepted the pod. The reservation holds from then on.
+	Admitted bool
+	// Unschedulable is the scheduler's reason, while it has one.
+	Unschedulable string
+	// Ended says why the pod reserves nothing any more: it failed, or was deleted by force.
+	Ended string
+	// Evicted is when we saw the pod being deleted gracefully, and Deadline when its reservation runs out.
+	Evicted, Deadline time.Time
+}
+
+// describe reads a slave pod. known is what we made of it before, if anything.
+func describe(pod *corev1.Pod, known Slave, now time.Time) Slave {
+	note := pod.Annotations
+	s := Slave{
+		Name: pod.Name, Node: note[nodeKey], Gang: note[gangKey], Created: pod.CreationTimestamp.Time,
+		Target:   target.Target{Namespace: note[namespaceKey], Pod: note[podKey], PodUID: note[podUIDKey], Container: note[containerKey]},
+		Admitted: pod.Status.StartTime != nil,
+		Evicted:  known.Evicted, Deadline: known.Deadline,
+	}
+	for _, c := range pod.Status.Conditions {
+		if c.Type == corev1.PodScheduled && c.Reason == corev1.PodReasonUnschedulable && pod.Spec.NodeName == "" {
+			s.Unschedulable = c.Message
+		}
+	}
+	if pod.Status.Phase == corev1.PodFailed || pod.Status.Phase == corev1.PodSucceeded {
+		s.Ended = "it has ended"
+		if pod.Status.Reason != "" {
+			s.Ended = pod.Status.Reason + ": " + pod.Status.Message
+		}
+	}
+	if pod.DeletionTimestamp == nil {
+		return s
+	}
+	grace := pod.DeletionGracePeriodSeconds
+	if grace == nil || *grace == 0 {
+		s.Ended = "it was deleted"
+		return s
+	}
+	if s.Evicted.IsZero() {
+		s.Evicted = now
+	}
+	// The timestamp is by the API server's clock. Ours bounds it, should that run ahead.
+	s.Deadline = s.Evicted.Add(time.Duration(*grace) * time.Second)
+	if pod.DeletionTimestamp.Time.Before(s.Deadline) {
+		s.Deadline = pod.DeletionTimestamp.Time
+	}
+	return s
+}
