@@ -1,0 +1,93 @@
+// Command gpuhotplugd gives running containers GPUs, and takes them back. It runs as root on each node.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"sync"
+	"syscall"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
+	"github.com/gpuhotplug/gpuhotplug/internal/config"
+	"github.com/gpuhotplug/gpuhotplug/internal/server"
+	"github.com/gpuhotplug/gpuhotplug/internal/version"
+)
+
+func main() {
+	cfg, err := config.Load(os.Args[1:], os.Stderr)
+	if errors.Is(err, config.ErrHelp) {
+		return
+	} else if err != nil {
+		exit(2, err)
+	}
+	if err := run(cfg); err != nil {
+		exit(1, err)
+	}
+}
+
+func exit(code int, err error) {
+	fmt.Fprintln(os.Stderr, "gpuhotplugd:", err)
+	os.Exit(code)
+}
+
+func run(cfg config.Config) error {
+	switch {
+	case cfg.Version:
+		fmt.Println("gpuhotplugd", version.String())
+		return nil
+	case cfg.CheckConfig:
+		fmt.Println("the configuration is valid")
+		return nil
+	case os.Geteuid() != 0:
+		return errors.New("the daemon must run as root: start it with `sudo systemctl start gpuhotplugd`")
+	}
+	cgroups, err := cgroup.Detect(filepath.Join(filepath.Dir(cfg.Socket), "frozen"))
+	if err != nil {
+		return err
+	}
+	if cfg.Thaw {
+		return cgroups.Thaw()
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
+	defer stop()
+	return serve(ctx, cfg, cgroups, slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: cfg.LogLevel})))
+}
+
+func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log *slog.Logger) error {
+	// First, since it is what keeps a second daemon from touching anything.
+	listener, err := server.Listen(cfg.Socket)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	n, err := assemble(cfg, cgroups, log)
+	if err != nil {
+		return err
+	}
+	defer n.close()
+	if err := cgroups.Thaw(); err != nil {
+		log.Error("a container may still be frozen", "error", err)
+	}
+
+	// Requests in flight need the watch of slave pods, so the tasks outlive the server.
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	taskCtx, stopTasks := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopTasks()
+	for _, task := range []func(context.Context){n.pool.Run, n.recorder.Run, n.Manager.Run} {
+		tasks.Go(func() { task(taskCtx) })
+	}
+
+	log.Info("serving", "version", version.String(), "socket", cfg.Socket, "cgroups", cgroups.String())
+	if _, err := daemon.SdNotify(true, daemon.SdNotifyReady); err != nil {
+		return fmt.Errorf("tell systemd that the daemon is ready: %w", err)
+	}
+	return server.Serve(ctx, listener, n, log)
+}

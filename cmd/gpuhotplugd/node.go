@@ -1,0 +1,68 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"strings"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
+	"github.com/gpuhotplug/gpuhotplug/internal/config"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/cri"
+	"github.com/gpuhotplug/gpuhotplug/internal/gpu"
+	"github.com/gpuhotplug/gpuhotplug/internal/hotplug"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+)
+
+// node is the daemon's parts, wired together. None of what they connect to has to be there yet.
+type node struct {
+	*hotplug.Manager
+	cgroups  cgroup.Hierarchy
+	ledger   *ledger.File
+	cluster  *kube.Cluster
+	recorder *kube.Recorder
+	runtime  *cri.Runtime
+	pool     *reserve.Pool
+	driver   *gpu.Driver
+}
+
+func assemble(cfg config.Config, cgroups cgroup.Hierarchy, log *slog.Logger) (*node, error) {
+	text, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return nil, fmt.Errorf("read the boot ID: %w", err)
+	}
+	bootID := strings.TrimSpace(string(text))
+	n := &node{cgroups: cgroups, cluster: kube.NewCluster(cfg.Kubeconfig, bootID), driver: gpu.New(gpu.Library, gpu.ProcDevices)}
+	if n.ledger, err = ledger.Open(cfg.StateDir, log); err != nil {
+		return nil, err
+	}
+	if n.runtime, err = cri.Dial(cfg.CRISocket); err != nil {
+		return nil, err
+	}
+	kubelet, err := reserve.DialKubelet(cfg.KubeletDir)
+	if err != nil {
+		return nil, err
+	}
+	options := reserve.Options{Image: n.runtime.SandboxImage, CPU: cfg.SlavePod.CPU}
+	if cfg.SlavePod.Image != "" {
+		options.Image = func(context.Context) (string, error) { return cfg.SlavePod.Image, nil }
+	}
+	n.pool, n.recorder = reserve.NewPool(n.cluster, kubelet, options), kube.NewRecorder(n.cluster, log)
+	host := container.NewHost(cgroups)
+	n.Manager = hotplug.New(hotplug.Parts{
+		Ledger: n.ledger.Ledger, Cluster: n.cluster, Runtime: n.runtime, Pool: n.pool, Driver: n.driver,
+		Devices: host, Processes: host, Record: n.recorder.Record, Log: log,
+	}, bootID)
+	return n, nil
+}
+
+func (n *node) close() {
+	for _, part := range []io.Closer{n.pool, n.runtime, n.ledger} {
+		_ = part.Close() // nothing is buffered, and the process is about to exit
+	}
+}

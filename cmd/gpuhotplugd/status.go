@@ -1,0 +1,50 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/health"
+	"github.com/gpuhotplug/gpuhotplug/internal/version"
+)
+
+// Status answers the method of that name.
+func (n *node) Status(ctx context.Context) (api.Status, error) {
+	components, ready := health.Components(ctx, []health.Check{
+		{Name: "api-server", Ask: n.askCluster},
+		{Name: "runtime", Ask: n.runtime.Version},
+		{Name: "kubelet", Ask: n.askKubelet},
+		{Name: "driver", Ask: func(context.Context) (string, error) { return n.driver.Version() }},
+		{Name: "cgroups", Ask: func(context.Context) (string, error) { return n.cgroups.String(), nil }},
+		{Name: "ledger", Ask: n.askLedger},
+	})
+	return api.Status{
+		Version: version.String(), Node: n.cluster.NodeName(), Ready: ready,
+		Attachments: len(n.ledger.View().Attachments), Components: components,
+	}, nil
+}
+
+func (n *node) askCluster(ctx context.Context) (string, error) {
+	if _, err := n.cluster.Node(ctx); err != nil {
+		return "", err
+	}
+	slaves, err := n.pool.Slaves(ctx)
+	return fmt.Sprintf("slave pods: %d", len(slaves)), err
+}
+
+func (n *node) askKubelet(ctx context.Context) (string, error) {
+	offered, err := n.pool.Offered(ctx)
+	return fmt.Sprintf("healthy GPUs: %d", len(offered)), err
+}
+
+func (n *node) askLedger(context.Context) (string, error) {
+	if err := n.ledger.Flush(); err != nil {
+		return "", err
+	}
+	if n.ledger.View().Rebuilding {
+		return "", errors.New("it is new, and has not been checked against the slave pods yet")
+	}
+	return n.ledger.Path(), nil
+}

@@ -1,0 +1,51 @@
+// Package health answers status: it asks each part that the daemon depends on, all at once and within a deadline.
+package health
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// deadline keeps status answering while a part hangs.
+const deadline = 4 * time.Second
+
+// Check asks one part, and says what it found.
+type Check struct {
+	Name string
+	Ask  func(context.Context) (detail string, err error)
+}
+
+// Components runs the checks, and reports whether all passed.
+func Components(ctx context.Context, checks []Check) (components []api.Component, ready bool) {
+	ctx, cancel := context.WithTimeout(ctx, deadline)
+	defer cancel()
+	answers := make([]chan api.Component, len(checks))
+	for i, check := range checks {
+		answers[i] = make(chan api.Component, 1)
+		go func() { answers[i] <- check.run(ctx) }()
+	}
+	ready = true
+	for i, check := range checks {
+		component := api.Component{Name: check.Name, Detail: fmt.Sprintf("no answer within %v", deadline)}
+		select {
+		case component = <-answers[i]:
+		case <-ctx.Done():
+			if len(answers[i]) > 0 {
+				component = <-answers[i]
+			}
+		}
+		components, ready = append(components, component), ready && component.OK
+	}
+	return components, ready
+}
+
+func (c Check) run(ctx context.Context) api.Component {
+	detail, err := c.Ask(ctx)
+	if err != nil {
+		detail = err.Error()
+	}
+	return api.Component{Name: c.Name, OK: err == nil, Detail: detail}
+}

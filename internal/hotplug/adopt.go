@@ -1,0 +1,149 @@
+package hotplug
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cri"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+)
+
+// strays returns the slave pods that the ledger does not know, by name.
+func (m *Manager) strays(slaves map[string]reserve.Slave) []reserve.Slave {
+	all := m.all()
+	var strays []reserve.Slave
+	for _, slave := range slaves {
+		if !slices.ContainsFunc(all, func(a ledger.Attachment) bool { return a.SlavePod == slave.Name }) {
+			strays = append(strays, slave)
+		}
+	}
+	slices.SortFunc(strays, func(a, b reserve.Slave) int { return cmp.Compare(a.Name, b.Name) })
+	return strays
+}
+
+// adoptStrays takes the container's unknown slave pods into the ledger, or deletes them.
+// As a rule they are left from an interrupted attach. But the ledger may have been lost, or restored from a backup.
+func (p *pass) adoptStrays(ctx context.Context) (err error) {
+	var unneeded []string
+	for _, slave := range p.strays(p.slaves) {
+		if slave.Target != p.target {
+			continue
+		}
+		adopted, failure := p.adopt(ctx, slave)
+		if err = cmp.Or(err, failure); !adopted && failure == nil {
+			unneeded = append(unneeded, slave.Name)
+		}
+	}
+	if len(unneeded) > 0 {
+		err = cmp.Or(err, p.parts.Pool.Release(ctx, unneeded))
+	}
+	return err
+}
+
+func (p *pass) adopt(ctx context.Context, slave reserve.Slave) (bool, error) {
+	if !slave.Admitted || slave.Ended != "" || !slave.Target.Complete() {
+		return false, nil
+	}
+	rebuilding := p.parts.Ledger.View().Rebuilding
+	books, err := p.parts.Pool.Allocations(ctx)
+	if err != nil {
+		return false, err
+	}
+	ids := books.Of(slave.Name)
+	if len(ids) == 0 && rebuilding {
+		return false, api.Errorf(api.ErrUnavailable, "the kubelet does not list the GPUs of slave pod %s: wait for the kubelet, or delete that pod", slave.Name)
+	}
+	if ids = slices.DeleteFunc(ids, p.claimed); len(ids) == 0 {
+		return false, nil
+	}
+	found, err := p.attachmentsOf(slave, ids)
+	if err != nil {
+		return false, err
+	}
+	c, running, err := p.locate(ctx)
+	if err != nil {
+		return false, err
+	}
+	var gifts []ledger.Gift
+	open := false
+	if running {
+		ref, _ := p.ref()
+		allowed, err := p.parts.Devices.Allowed(ref, found.nodes())
+		if err != nil {
+			return false, err
+		}
+		open, gifts = slices.Contains(allowed, true), p.presumedGifts(found, c, books)
+	}
+	// With the ledger intact, only access that nobody else can have given speaks against it.
+	if !rebuilding && (!open || len(gifts) == 0) {
+		return false, nil
+	}
+	err = p.parts.Ledger.Update(func(s *ledger.State) {
+		s.Attachments = append(s.Attachments, found...)
+		if running {
+			grant := grantTo(s, p.target)
+			grant.Gifts = addGifts(grant.Gifts, gifts)
+		}
+		if running && !open { // on its way in or out; a process may still hold it
+			found.edit(func(a *ledger.Attachment) {
+				a.Phase, a.Leave = ledger.Revoking, ledger.Leave{Reason: ledger.Undone, OnBusy: ledger.Wait}
+			})(s)
+		}
+	})
+	if err == nil {
+		p.alarm("GPUAdopted", "the record of %v was rebuilt from slave pod %s", found, slave.Name)
+		p.lookAgainIn(holderPoll) // its slave pod has not been checked yet
+	}
+	return err == nil, err
+}
+
+func (p *pass) attachmentsOf(slave reserve.Slave, ids []string) (attachments, error) {
+	inventory, err := p.parts.Driver.Inventory()
+	if err != nil {
+		return nil, err
+	}
+	var found attachments
+	for _, id := range ids {
+		gpu, err := identify(inventory, id)
+		if err != nil {
+			return nil, err
+		}
+		found = append(found, ledger.Attachment{
+			ID: newID(), Phase: ledger.Attached, Node: slave.Node, Target: slave.Target, Gang: slave.Gang,
+			Resource: reserve.Resource, SlavePod: slave.Name, DeviceID: id, GPU: gpu, AttachedAt: slave.Created.UTC(),
+		})
+	}
+	return found, nil
+}
+
+// presumedGifts returns the devices of the attachments that the container did not get at its start.
+func (p *pass) presumedGifts(list attachments, c cri.Container, books reserve.Allocations) (gifts []ledger.Gift) {
+	if c.Privileged {
+		return nil
+	}
+	nodes := list.nodes()
+	// NVIDIA's legacy hook brings control nodes with a container's own GPUs, and the runtime does not list them.
+	if !slices.ContainsFunc(books, func(b reserve.Allocation) bool {
+		return b.Namespace == p.target.Namespace && b.Pod == p.target.Pod && b.Container == p.target.Container
+	}) {
+		nodes = union(nodes, list.control())
+	}
+	for _, node := range where(nodes, func(n device.Node) bool { return !slices.Contains(c.Devices, n.Number) }) {
+		gifts = append(gifts, ledger.Gift{Node: node, Rule: true, File: true})
+	}
+	return gifts
+}
+
+// endRebuild marks the ledger as whole once it accounts for every slave pod.
+func (m *Manager) endRebuild(ctx context.Context) {
+	if !m.parts.Ledger.View().Rebuilding {
+		return
+	}
+	if slaves, err := m.parts.Pool.Slaves(ctx); err == nil && len(m.strays(slaves)) == 0 {
+		m.parts.Ledger.Note(func(s *ledger.State) { s.Rebuilding = false })
+	}
+}

@@ -1,0 +1,153 @@
+package hotplug
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+const (
+	// holderPoll is the time between looks at processes that are being ended.
+	holderPoll = 100 * time.Millisecond
+	// waitPoll is the time between looks at anything else that is waited for and sends no signal.
+	waitPoll = 500 * time.Millisecond
+)
+
+// pass is one run of converge. Its container is locked throughout.
+type pass struct {
+	*Manager
+	target target.Target
+	note   note
+	// audit asks for a look at the kubelet's books even if nothing hints at trouble.
+	audit bool
+
+	// What the pass has learnt.
+	pod      *target.Pod
+	slaves   map[string]reserve.Slave // nil when they are not known
+	stopped  error                    // why the container cannot be given anything, if so
+	dealt    attachments              // reserved just now, so that the kubelet need not be asked again
+	restored bool                     // missing access is expected, and no sign of drift
+
+	// What came of it.
+	err      error            // the first failure of a step
+	failed   map[string]error // why a request's attach was undone
+	holders  []api.Process    // of the GPUs that are to leave
+	warnings []api.Warning
+	again    time.Duration // when to look again; 0 when nothing is waited for
+}
+
+func (m *Manager) newPass(t target.Target) *pass {
+	return &pass{Manager: m, target: t, failed: map[string]error{}}
+}
+
+// converge makes one container, and its slave pods, match the ledger as far as is possible now.
+// It never waits for a process or a container, and a step that fails does not hold up the others.
+func (p *pass) converge(ctx context.Context) {
+	p.note = p.noteOf(p.target)
+	p.steps(ctx,
+		p.checkSlaves,
+		p.revoke, // early, since the next steps may wait for a part that hangs
+		p.checkBooks,
+		p.adoptStrays,
+		p.followContainer,
+		p.retire,
+		p.reserveAgain,
+		p.reserveNew,
+		p.restore,
+		p.grantNew,
+	)
+	if len(p.failed) > 0 {
+		p.steps(ctx, p.retire)
+	}
+	p.finish(ctx)
+}
+
+func (p *pass) steps(ctx context.Context, steps ...func(context.Context) error) {
+	for _, step := range steps {
+		if err := step(ctx); p.err == nil {
+			p.err = err
+		}
+	}
+}
+
+// retire takes leaving attachments as far out as they can go.
+func (p *pass) retire(ctx context.Context) error {
+	// The second revoke takes the control nodes, which stay until the last holder has gone.
+	p.steps(ctx, p.revoke, p.drain, p.revoke, p.release)
+	return nil
+}
+
+func (p *pass) finish(ctx context.Context) {
+	empty := len(p.mine()) == 0
+	if grant := p.grantOf(p.target); empty && grant != nil && len(grant.Gifts) == 0 {
+		p.parts.Ledger.Note(func(s *ledger.State) {
+			s.Grants = slices.DeleteFunc(s.Grants, func(g ledger.Grant) bool { return g.Target == p.target })
+		})
+	}
+	p.endRebuild(ctx)
+
+	trouble := ""
+	if p.err != nil {
+		trouble = p.err.Error()
+	}
+	if trouble != "" && trouble != p.note.trouble && ctx.Err() == nil {
+		p.parts.Log.Warn("work on a container is held up, and will be retried", "target", p.target.String(), "error", p.err)
+	}
+	if p.note.trouble = trouble; empty && p.err == nil {
+		p.note = note{}
+	}
+	p.setNote(p.target, p.note)
+}
+
+// mine returns the container's attachments in the given phases, or all of them.
+func (p *pass) mine(phases ...ledger.Phase) attachments {
+	return where(p.all(), func(a ledger.Attachment) bool {
+		return a.Target == p.target && (len(phases) == 0 || slices.Contains(phases, a.Phase))
+	})
+}
+
+// ref returns the run of the container that the ledger knows.
+func (p *pass) ref() (container.Ref, bool) {
+	if grant := p.grantOf(p.target); grant != nil {
+		return container.Ref(grant.Container), true
+	}
+	return container.Ref{}, false
+}
+
+// askPod asks the API server once a pass. A pod that is gone, or was replaced, counts as finished.
+func (p *pass) askPod(ctx context.Context) (target.Pod, error) {
+	if p.pod == nil {
+		pod, found, err := p.parts.Cluster.Pod(ctx, p.target.Namespace, p.target.Pod)
+		if err != nil {
+			return target.Pod{}, err
+		}
+		pod.Finished = pod.Finished || !found || pod.UID != p.target.PodUID
+		p.pod = &pod
+	}
+	return *p.pod, nil
+}
+
+func (p *pass) lookAgainIn(d time.Duration) {
+	if p.again == 0 || d < p.again {
+		p.again = d
+	}
+}
+
+func (p *pass) warn(code, format string, args ...any) {
+	p.warnings = union(p.warnings, []api.Warning{{Code: code, Message: fmt.Sprintf(format, args...)}})
+}
+
+func (p *pass) event(reason, format string, args ...any) {
+	p.parts.Record(target.Event{Target: p.target, Reason: reason, Message: fmt.Sprintf(format, args...)})
+}
+
+func (p *pass) alarm(reason, format string, args ...any) {
+	p.parts.Record(target.Event{Target: p.target, Warning: true, Reason: reason, Message: fmt.Sprintf(format, args...)})
+}

@@ -1,0 +1,75 @@
+package hotplug
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/cri"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+)
+
+// followContainer finds the container's current run, and lets its GPUs go once its pod has ended.
+func (p *pass) followContainer(ctx context.Context) error {
+	if len(p.mine(ledger.Reserving, ledger.Granting, ledger.Attached)) == 0 && !slices.ContainsFunc(p.mine(ledger.Revoking), mayStay) {
+		return nil
+	}
+	if ref, known := p.ref(); known {
+		running, err := p.parts.Processes.Running(ref)
+		if p.stopped = err; running || err != nil {
+			return err
+		}
+	}
+	_, running, err := p.locate(ctx)
+	if running {
+		return nil
+	}
+	p.stopped = cmp.Or(err, api.Errorf(api.ErrNotFound, "container %q of pod %s/%s is not running: wait until it is, then retry", p.target.Container, p.target.Namespace, p.target.Pod))
+
+	// That the runtime lacks the container proves nothing: it may be about to restart.
+	staying := p.mine(ledger.Attached)
+	if len(staying) == 0 {
+		return err
+	}
+	pod, podErr := p.askPod(ctx)
+	if pod.Finished {
+		p.dismiss(staying, ledger.Leave{Reason: ledger.PodEnded, OnBusy: ledger.Wait})
+		return nil
+	}
+	p.lookAgainIn(waitPoll)
+	return cmp.Or(err, podErr)
+}
+
+// mayStay reports whether a holder would get a leaving attachment back.
+func mayStay(a ledger.Attachment) bool { return a.Leave.OnBusy == ledger.Refuse }
+
+// locate asks the runtime for the running container, and makes it the one that the ledger knows.
+func (p *pass) locate(ctx context.Context) (cri.Container, bool, error) {
+	c, running, err := p.parts.Runtime.Running(ctx, p.target)
+	if !running {
+		return c, false, err
+	}
+	ref, err := p.parts.Processes.Locate(c.ID, c.PID)
+	if err != nil {
+		return c, false, err
+	}
+	old := p.grantOf(p.target)
+	if old != nil && container.Ref(old.Container) == ref {
+		running, err = p.parts.Processes.Running(ref) // the runtime learns of an exit after the kernel
+		return c, running, err
+	}
+	// The old run's cgroup can outlive its first process, and nothing would remember it after this.
+	if old != nil && len(old.Gifts) > 0 {
+		if err := p.parts.Devices.Deny(container.Ref(old.Container), giftNodes(old.Gifts, isRule)); err != nil {
+			return c, false, err
+		}
+	}
+	err = p.parts.Ledger.Update(func(s *ledger.State) {
+		s.Grants = slices.DeleteFunc(s.Grants, func(g ledger.Grant) bool { return g.Target == p.target })
+		s.Grants = append(s.Grants, ledger.Grant{Target: p.target, Container: ledger.Container(ref)})
+	})
+	p.restored = true
+	return c, err == nil, err
+}

@@ -1,0 +1,153 @@
+package hotplug
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+)
+
+// restore gives attached GPUs to a container that lacks them: a new run of it, or one whose grant or nodes have gone.
+func (p *pass) restore(ctx context.Context) error {
+	attached, before := where(p.mine(ledger.Attached), reserved), p.note.state
+	if p.note.state = ""; len(attached) == 0 {
+		return nil
+	}
+	if p.stopped != nil {
+		p.note.state = api.StateWaitingForContainer
+		return nil
+	}
+	changed, err := p.give(ctx, attached)
+	switch {
+	case err != nil:
+		if p.note.state = api.StateGranting; before != api.StateGranting {
+			p.alarm("GPURepairFailed", "the container cannot be given %v again: %v", attached, err)
+		}
+	case changed && p.restored:
+		p.event("GPURestored", "the container has %v again", attached)
+	case changed:
+		p.alarm("GPURepaired", "a device node or grant of %v had gone, and was put back", attached)
+	}
+	return err
+}
+
+// grantNew finishes each attach whose GPUs are reserved, or undoes it.
+func (p *pass) grantNew(ctx context.Context) error {
+	for _, request := range p.mine(ledger.Granting).byRequest() {
+		if err := p.complete(ctx, request); err != nil {
+			p.undo(request, err)
+		}
+	}
+	return nil
+}
+
+func (p *pass) complete(ctx context.Context, request attachments) error {
+	if p.stopped != nil {
+		return p.stopped
+	}
+	if len(where(request, reserved)) < len(request) {
+		return api.Errorf(api.ErrUnavailable, "a slave pod was deleted during the attach: retry")
+	}
+	if _, err := p.give(ctx, request); err != nil {
+		return err
+	}
+	err := p.parts.Ledger.Update(func(s *ledger.State) {
+		now := time.Now().UTC().Truncate(time.Second)
+		request.edit(func(a *ledger.Attachment) { a.Phase, a.AttachedAt = ledger.Attached, now })(s)
+		updateReceipt(s, request[0].Request, where(s.Attachments, request.has))
+	})
+	if err == nil {
+		p.event("GPUAttached", "attached %v", request)
+	}
+	return err
+}
+
+// undo turns an attach that cannot be finished round. It never kills: a process that has got in is waited for.
+func (p *pass) undo(request attachments, cause error) {
+	p.failed[request[0].Request] = cause
+	p.parts.Ledger.Note(func(s *ledger.State) {
+		forgetRequests(s, request)
+		s.Attachments = slices.DeleteFunc(s.Attachments, func(a ledger.Attachment) bool { return request.has(a) && a.Phase == ledger.Reserving })
+		request.edit(func(a *ledger.Attachment) {
+			a.Phase, a.Leave = ledger.Revoking, ledger.Leave{Reason: ledger.Undone, OnBusy: ledger.Wait}
+		})(s)
+	})
+}
+
+// give makes sure that a process in the container can open the GPUs, and reports whether anything was missing.
+func (p *pass) give(ctx context.Context, list attachments) (changed bool, err error) {
+	grant := p.grantOf(p.target)
+	ref, nodes := container.Ref(grant.Container), union(list.nodes(), list.control())
+	lacking, unusable, err := p.inspect(grant, nodes)
+	rules := giftNodes(lacking, isRule)
+	if err != nil || len(rules)+len(unusable) == 0 {
+		return false, err
+	}
+	if len(rules) > 0 {
+		if err := p.confirm(ctx, list); err != nil {
+			return false, err
+		}
+	}
+	if gifts := addGifts(grant.Gifts, lacking); !slices.Equal(gifts, grant.Gifts) {
+		if err := p.parts.Ledger.Update(func(s *ledger.State) { grantTo(s, p.target).Gifts = gifts }); err != nil {
+			return false, err
+		}
+	}
+	if len(rules) > 0 {
+		if err := p.parts.Devices.Allow(ref, rules); err != nil {
+			return true, err
+		}
+	}
+	if err := p.parts.Devices.MakeNodes(ref, unusable); err != nil {
+		return true, err
+	}
+	lacking, unusable, err = p.inspect(p.grantOf(p.target), nodes)
+	if left := union(giftNodes(lacking, isRule), unusable); err == nil && len(left) > 0 {
+		err = api.Errorf(api.ErrUnsupported, "%s went away as soon as it was given: stop what changes the container's /dev or cgroup, then retry", left[0].Path)
+	}
+	return true, err
+}
+
+// inspect returns what the container lacks of nodes, and the nodes that are to be made or mended.
+func (p *pass) inspect(grant *ledger.Grant, nodes []device.Node) (lacking []ledger.Gift, unusable []device.Node, err error) {
+	ref := container.Ref(grant.Container)
+	states, err := p.parts.Devices.Nodes(ref, nodes)
+	if err != nil {
+		return nil, nil, err
+	}
+	allowed, err := p.parts.Devices.Allowed(ref, nodes)
+	if err != nil {
+		return nil, nil, err
+	}
+	for i, node := range nodes {
+		lacking = append(lacking, ledger.Gift{Node: node, Rule: !allowed[i], File: states[i] == devnode.Absent})
+		// A node that came with a device of the container's own keeps the mode that the runtime chose.
+		ours := !allowed[i] || slices.ContainsFunc(grant.Gifts, func(g ledger.Gift) bool { return g.Node == node })
+		if states[i] == devnode.Absent || states[i] == devnode.Restricted && ours {
+			unusable = append(unusable, node)
+		}
+	}
+	return lacking, unusable, nil
+}
+
+// confirm asks the kubelet whether the slave pods have the GPUs: there is no access without a reservation.
+func (p *pass) confirm(ctx context.Context, list attachments) error {
+	if list = slices.DeleteFunc(slices.Clone(list), p.dealt.has); len(list) == 0 {
+		return nil
+	}
+	books, err := p.parts.Pool.Allocations(ctx)
+	if err != nil {
+		return err
+	}
+	for _, a := range list {
+		if !slices.Contains(books.Of(a.SlavePod), a.DeviceID) {
+			return api.Errorf(api.ErrUnavailable, "the kubelet does not list %s for slave pod %s: retry once the kubelet is ready", a.GPU.UUID, a.SlavePod)
+		}
+	}
+	return nil
+}

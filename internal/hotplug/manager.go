@@ -1,0 +1,81 @@
+// Package hotplug holds the rules of attaching and detaching GPUs. It makes no system, gRPC or HTTP call itself.
+//
+// The ledger says what should be true, and one idempotent routine, converge, makes one container match it.
+// Requests, recovery and repair all change the ledger and call that routine.
+package hotplug
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+// Manager attaches and detaches the GPUs of one node.
+type Manager struct {
+	parts Parts
+
+	// Locks are taken in this order: request, containers, pool.
+	requests   keyedLock[string]
+	containers keyedLock[target.Target]
+	// pool serialises taking GPUs, first come first served, so that two requests never each get half.
+	pool *semaphore.Weighted
+
+	// kick tells Run that a request has changed the ledger.
+	kick chan struct{}
+
+	mu    sync.Mutex
+	notes map[target.Target]note
+}
+
+// note is what one pass over a container leaves for the next. Losing it does no harm.
+type note struct {
+	// state is what its attached GPUs wait for, if anything.
+	state api.AttachmentState
+	// trouble is the last error, which is reported only once.
+	trouble string
+	// nextDeal and dealDelay space out the attempts to reserve a GPU again.
+	nextDeal  time.Time
+	dealDelay time.Duration
+}
+
+// New returns a manager for the machine's current boot. Recovery happens in [Manager.Run].
+func New(parts Parts, bootID string) *Manager {
+	parts.Ledger.Note(func(s *ledger.State) {
+		// Nothing was granted for these, and their caller has lost its connection.
+		forgetRequests(s, where(s.Attachments, inPhase(ledger.Reserving)))
+		s.Attachments = slices.DeleteFunc(s.Attachments, inPhase(ledger.Reserving))
+		if s.BootID == bootID {
+			return
+		}
+		// No grant and no holder has survived, PIDs mean other processes, and devices may be dealt differently.
+		forgetRequests(s, where(s.Attachments, inPhase(ledger.Granting)))
+		s.BootID, s.Grants = bootID, nil
+		for i := range s.Attachments {
+			a := &s.Attachments[i]
+			a.Phase, a.Leave = ledger.Releasing, ledger.Leave{Reason: ledger.Rebooted, OnBusy: ledger.Wait}
+		}
+	})
+	return &Manager{parts: parts, pool: semaphore.NewWeighted(1), kick: make(chan struct{}, 1), notes: map[target.Target]note{}}
+}
+
+func (m *Manager) noteOf(t target.Target) note {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.notes[t]
+}
+
+func (m *Manager) setNote(t target.Target, n note) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if n == (note{}) {
+		delete(m.notes, t)
+	} else {
+		m.notes[t] = n
+	}
+}

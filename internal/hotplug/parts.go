@@ -1,0 +1,75 @@
+package hotplug
+
+import (
+	"context"
+	"log/slog"
+	"syscall"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/cri"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+// Parts are what a [Manager] works with. Every call to one has a deadline of its own.
+type Parts struct {
+	Ledger    *ledger.Ledger
+	Cluster   Cluster
+	Runtime   Runtime
+	Pool      Pool
+	Driver    Driver
+	Devices   Devices
+	Processes Processes
+	// Record reports an event, and must not block.
+	Record func(target.Event)
+	Log    *slog.Logger
+}
+
+// Cluster is the API server, which alone can say that a pod is gone.
+type Cluster interface {
+	Pod(ctx context.Context, namespace, name string) (target.Pod, bool, error)
+}
+
+// Runtime is the container runtime.
+type Runtime interface {
+	Running(context.Context, target.Target) (cri.Container, bool, error)
+}
+
+// Pool is the scheduler's and the kubelet's books. See [reserve.Pool].
+type Pool interface {
+	Offered(context.Context) ([]string, error)
+	Allocations(context.Context) (reserve.Allocations, error)
+	Slaves(context.Context) (map[string]reserve.Slave, error)
+	Changed() <-chan struct{}
+	Reserve(ctx context.Context, claim reserve.Claim, pods, gpusEach int) ([]reserve.Reservation, error)
+	Release(ctx context.Context, slaves []string) error
+}
+
+// Driver is the GPUs' driver.
+type Driver interface {
+	Inventory() ([]device.GPU, error)
+	Computing(uuid string) ([]int, error)
+}
+
+// Devices are a container's cgroup rules and device nodes. See [container.Host].
+type Devices interface {
+	Allowed(container.Ref, []device.Node) ([]bool, error)
+	Allow(container.Ref, []device.Node) error
+	Deny(container.Ref, []device.Node) error
+	Nodes(container.Ref, []device.Node) ([]devnode.State, error)
+	MakeNodes(container.Ref, []device.Node) error
+	RemoveNodes(container.Ref, []device.Node) error
+}
+
+// Processes are a container's processes. See [container.Host].
+type Processes interface {
+	Locate(id string, pid int) (container.Ref, error)
+	Running(container.Ref) (bool, error)
+	Wait(context.Context, container.Ref) error
+	Holders(container.Ref, []container.Sought) ([]api.Process, error)
+	Signal(container.Ref, []container.Sought, syscall.Signal) error
+}

@@ -1,0 +1,115 @@
+package hotplug
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+)
+
+// A request happens once for as long as its receipt is kept.
+const (
+	receiptAge  = time.Hour
+	maxReceipts = 256
+)
+
+// request is a call that changes something.
+type request struct {
+	id, digest string
+}
+
+// begin locks a request's ID, so that a retry waits for the first try. params must have their defaults filled in.
+func (m *Manager) begin(ctx context.Context, method, id string, params any) (r request, end func(), err error) {
+	text, err := json.Marshal(params)
+	if err != nil {
+		return request{}, nil, err
+	}
+	sum := sha256.Sum256(append([]byte(method), text...))
+	if r = (request{id: id, digest: fmt.Sprintf("%x", sum[:12])}); id == "" {
+		r.id = newID()
+	}
+	unlock, err := m.requests.lock(ctx, r.id)
+	if err != nil {
+		return request{}, nil, err
+	}
+	if receipt, ok := m.receipt(r); ok && receipt.Digest != r.digest {
+		unlock()
+		return request{}, nil, api.Errorf(api.ErrInvalid, "request ID %q was used for another request: choose a new one", id)
+	}
+	return r, func() {
+		unlock()
+		nudge(m.kick)
+	}, nil
+}
+
+func (m *Manager) receipt(r request) (ledger.Receipt, bool) {
+	receipts := m.parts.Ledger.View().Receipts
+	if i := slices.IndexFunc(receipts, func(receipt ledger.Receipt) bool { return receipt.Request == r.id }); i >= 0 {
+		return receipts[i], true
+	}
+	return ledger.Receipt{}, false
+}
+
+// onRecord returns those of a receipt's attachments that the ledger still has.
+func (m *Manager) onRecord(receipt ledger.Receipt) attachments {
+	return where(m.all(), func(a ledger.Attachment) bool {
+		return slices.ContainsFunc(receipt.Attachments, func(b api.Attachment) bool { return b.ID == a.ID })
+	})
+}
+
+// answer returns a receipt's attachments in their present state, which for a late retry may be detached.
+func (m *Manager) answer(receipt ledger.Receipt, warnings []api.Warning) api.Result {
+	result := api.Result{Attachments: []api.Attachment{}, Warnings: warnings}
+	present := m.onRecord(receipt)
+	for _, then := range receipt.Attachments {
+		then.State = api.StateDetached
+		if i := slices.IndexFunc(present, func(a ledger.Attachment) bool { return a.ID == then.ID }); i >= 0 {
+			then = m.present(present[i])
+		}
+		result.Attachments = append(result.Attachments, then)
+	}
+	return result
+}
+
+func addReceipt(s *ledger.State, r request, list attachments) {
+	s.Receipts = append(s.Receipts, ledger.Receipt{Request: r.id, Digest: r.digest, At: time.Now().UTC().Truncate(time.Second)})
+	s.Receipts = s.Receipts[max(0, len(s.Receipts)-maxReceipts):]
+	updateReceipt(s, r.id, list)
+}
+
+func updateReceipt(s *ledger.State, id string, list attachments) {
+	var described []api.Attachment
+	for _, a := range list {
+		described = append(described, describe(a))
+	}
+	if i := slices.IndexFunc(s.Receipts, func(r ledger.Receipt) bool { return r.Request == id }); i >= 0 {
+		s.Receipts[i].Attachments = described
+	}
+}
+
+// forgetReceipt lets a request that was undone be tried afresh.
+func forgetReceipt(s *ledger.State, id string) {
+	s.Receipts = slices.DeleteFunc(s.Receipts, func(r ledger.Receipt) bool { return r.Request == id })
+}
+
+func forgetRequests(s *ledger.State, list attachments) {
+	for _, a := range list {
+		forgetReceipt(s, a.Request)
+	}
+}
+
+// tidyLedger drops old receipts, and catches up after a failed write.
+func (m *Manager) tidyLedger() {
+	expired := func(r ledger.Receipt) bool { return time.Since(r.At) > receiptAge }
+	if slices.ContainsFunc(m.parts.Ledger.View().Receipts, expired) {
+		m.parts.Ledger.Note(func(s *ledger.State) { s.Receipts = slices.DeleteFunc(s.Receipts, expired) })
+	}
+	if err := m.parts.Ledger.Flush(); err != nil {
+		m.parts.Log.Error("the ledger on disk is out of date", "error", err)
+	}
+}

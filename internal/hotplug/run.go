@@ -1,0 +1,137 @@
+package hotplug
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+const (
+	// auditInterval is how often containers are checked for drift, which nothing announces.
+	auditInterval = 15 * time.Second
+
+	firstRetry = 250 * time.Millisecond
+	lastRetry  = 4 * time.Second
+)
+
+// Run keeps every container in step with the ledger until ctx ends. It leaves workloads as they are when it stops.
+func (m *Manager) Run(ctx context.Context) {
+	var workers sync.WaitGroup
+	defer workers.Wait()
+	wakes := map[target.Target]chan struct{}{}
+	audit := time.NewTicker(auditInterval)
+	defer audit.Stop()
+	for {
+		changed := m.parts.Pool.Changed()
+		targets := m.targets(ctx)
+		for t, wake := range wakes {
+			if slices.Contains(targets, t) {
+				nudge(wake)
+			} else {
+				close(wake)
+				delete(wakes, t)
+			}
+		}
+		for _, t := range targets {
+			if wakes[t] == nil {
+				wake := make(chan struct{}, 1)
+				wakes[t] = wake
+				workers.Go(func() { m.tend(ctx, t, wake) })
+			}
+		}
+		m.endRebuild(ctx)
+
+		select {
+		case <-ctx.Done():
+			return
+		case <-changed:
+		case <-m.kick:
+		case <-audit.C:
+			m.tidyLedger()
+		}
+	}
+}
+
+func nudge(wake chan<- struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
+}
+
+// targets returns the containers that the ledger or a slave pod names.
+func (m *Manager) targets(ctx context.Context) []target.Target {
+	slaves, _ := m.parts.Pool.Slaves(ctx) // while they are unknown, the ledger is all there is
+	targets := m.all().targets()
+	for _, slave := range m.strays(slaves) {
+		targets = append(targets, slave.Target)
+	}
+	for _, grant := range m.parts.Ledger.View().Grants {
+		targets = append(targets, grant.Target)
+	}
+	return sorted(targets)
+}
+
+// tend converges one container whenever there is cause, until wake is closed.
+func (m *Manager) tend(ctx context.Context, t target.Target, wake <-chan struct{}) {
+	var audited time.Time
+	for retry := time.Duration(0); ; {
+		p := m.newPass(t)
+		if p.audit = time.Since(audited) > auditInterval/2; p.audit {
+			audited = time.Now()
+		}
+		if err := p.lockAndConverge(ctx); err != nil {
+			p.err = err
+		}
+		if p.err == nil {
+			retry = 0
+		} else {
+			retry = min(max(2*retry, firstRetry), lastRetry)
+			p.lookAgainIn(retry)
+		}
+		if !p.await(ctx, wake) {
+			return
+		}
+	}
+}
+
+func (p *pass) lockAndConverge(ctx context.Context) error {
+	return p.withContainers(ctx, []target.Target{p.target}, func() error {
+		p.converge(ctx)
+		return nil
+	})
+}
+
+// await waits for a cause to look again, and reports false when the work is over.
+func (p *pass) await(ctx context.Context, wake <-chan struct{}) bool {
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	var due <-chan time.Time
+	exited := make(chan struct{})
+	if p.again > 0 {
+		due = time.After(p.again)
+	}
+	if ref, known := p.ref(); known && p.stopped == nil && len(p.mine(ledger.Attached)) > 0 {
+		watching.Go(func() {
+			if p.parts.Processes.Wait(ctx, ref) == nil {
+				close(exited)
+			}
+		})
+	}
+	select {
+	case <-ctx.Done():
+		return false
+	case _, open := <-wake:
+		return open
+	case <-due:
+	case <-exited:
+	}
+	return true
+}

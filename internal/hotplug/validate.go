@@ -1,0 +1,78 @@
+package hotplug
+
+import (
+	"cmp"
+	"strings"
+	"time"
+	"unicode"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// The limits of a request, all far above real use.
+const (
+	maxGPUs     = 1024
+	maxIDLength = 128
+	maxGrace    = 24 * time.Hour
+)
+
+const (
+	defaultNamespace = "default"
+	defaultGrace     = 10 * time.Second
+)
+
+func invalid(format string, args ...any) error { return api.Errorf(api.ErrInvalid, format, args...) }
+
+func validateAttach(req api.AttachRequest) error {
+	if req.Pod == "" {
+		return invalid("pod is missing: name the pod that is to get the GPUs")
+	}
+	if *req.Count < 1 || *req.Count > maxGPUs {
+		return invalid("count is %d: ask for 1 to %d GPUs, and use detach to give some back", *req.Count, maxGPUs)
+	}
+	return cmp.Or(validateNames(req.Namespace, req.Pod, req.Container), validateID("podUID", req.PodUID), validateID("requestID", req.RequestID))
+}
+
+func validateDetach(req api.DetachRequest) error {
+	forPod := req.Namespace != "" || req.Pod != "" || req.Container != "" || req.GPUs != nil
+	switch {
+	case req.All && (forPod || req.IDs != nil || req.PodUID != ""):
+		return invalid("all empties the whole node: leave out namespace, pod, container, podUID, gpus and ids, or leave out all")
+	case req.IDs != nil && forPod:
+		return invalid("ids name attachments by themselves: leave out namespace, pod, container and gpus, or leave out ids")
+	case !req.All && req.IDs == nil && req.Pod == "":
+		return invalid("nothing is named: give a pod, or ids, or all")
+	case req.GPUs != nil && len(req.GPUs) == 0:
+		return invalid("gpus is empty: name at least one, or leave it out to detach all of the pod's")
+	case req.IDs != nil && len(req.IDs) == 0:
+		return invalid("ids is empty: name at least one attachment")
+	case len(req.GPUs)+len(req.IDs) > maxGPUs:
+		return invalid("more than %d GPUs are named: name fewer", maxGPUs)
+	case *req.Grace < 0 || time.Duration(*req.Grace) > maxGrace:
+		return invalid("grace is %v: give 0s to %v", time.Duration(*req.Grace), maxGrace)
+	}
+	return cmp.Or(validateNames(req.Namespace, req.Pod, req.Container), validateID("podUID", req.PodUID), validateID("requestID", req.RequestID))
+}
+
+// validateNames checks those that are set, before they go into a URL, a label or a selector.
+func validateNames(namespace, pod, container string) error {
+	check := func(what, name string, problems func(string) []string) error {
+		if name == "" || len(problems(name)) == 0 {
+			return nil
+		}
+		return invalid("%.80q is not a valid %s name: write it as kubectl shows it", name, what)
+	}
+	return cmp.Or(
+		check("namespace", namespace, validation.IsDNS1123Label),
+		check("pod", pod, validation.IsDNS1123Subdomain),
+		check("container", container, validation.IsDNS1123Label))
+}
+
+func validateID(field, id string) error {
+	if len(id) > maxIDLength || strings.ContainsFunc(id, func(r rune) bool { return r == unicode.ReplacementChar || !unicode.IsPrint(r) }) {
+		return invalid("%s must be printable text of at most %d bytes", field, maxIDLength)
+	}
+	return nil
+}
