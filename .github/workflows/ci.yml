@@ -1,0 +1,24 @@
+name: CI
+on:
+  push:
+    branches: [main]
+  pull_request:
+permissions:
+  contents: read
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 75
+    env:
+      # GitHub's runners keep their controllers on cgroup v2, so they cannot host a v1 node.
+      TEST_CGROUPS: v2
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: go.mod
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/gpuhotplug
+          key: tools-${{ hashFiles('Makefile', 'test/node/versions.sh') }}
+      - run: .ci/run
