@@ -1,0 +1,92 @@
+package testnode
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+)
+
+// ErrNotFound is the API server's 404.
+var ErrNotFound = errors.New("not found")
+
+// cluster is the admin's way to the API server. A kubectl for each look would take most of the machine.
+type cluster struct {
+	url    string
+	client *http.Client
+}
+
+// API calls the API server as the admin. body and result may be nil. A PATCH is a strategic merge.
+func (n *Node) API(method, path string, body, result any) error {
+	var text []byte
+	var err error
+	if body != nil {
+		if text, err = json.Marshal(body); err != nil {
+			return err
+		}
+	}
+	req, err := http.NewRequest(method, n.cluster.url+path, bytes.NewReader(text))
+	if err != nil {
+		return err
+	}
+	req.Header.Set("Content-Type", "application/json")
+	if method == http.MethodPatch {
+		req.Header.Set("Content-Type", "application/strategic-merge-patch+json")
+	}
+	resp, err := n.cluster.client.Do(req)
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	text, err = io.ReadAll(resp.Body)
+	switch {
+	case resp.StatusCode == http.StatusNotFound:
+		return fmt.Errorf("%s %s: %w", method, path, ErrNotFound)
+	case resp.StatusCode >= http.StatusMultipleChoices:
+		return fmt.Errorf("%s %s: %s", method, path, text)
+	case err != nil || result == nil:
+		return err
+	}
+	return json.Unmarshal(text, result)
+}
+
+func (n *Node) connect() {
+	n.t.Helper()
+	config, err := clientcmd.RESTConfigFromKubeConfig([]byte(n.Exec("cat", AdminKubeconfig)))
+	n.must(err)
+	tls, err := rest.TLSConfigFor(config)
+	n.must(err)
+	// No connection is kept, since the API server and the whole node restart.
+	transport, err := rest.HTTPWrappersForConfig(config, &http.Transport{TLSClientConfig: tls, DialContext: n.dial, DisableKeepAlives: true})
+	n.must(err)
+	n.cluster = cluster{url: config.Host, client: &http.Client{Transport: transport, Timeout: Patience}}
+}
+
+// dial connects from inside the node's network namespace.
+func (m *machine) dial(ctx context.Context, network, address string) (conn net.Conn, err error) {
+	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", m.init.Load()))
+	if err != nil {
+		return nil, err
+	}
+	defer namespace.Close()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		runtime.LockOSThread() // and never unlocked, so that the thread ends with the goroutine
+		if err = unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err == nil {
+			conn, err = new(net.Dialer).DialContext(ctx, network, address)
+		}
+	}()
+	<-done
+	return conn, err
+}

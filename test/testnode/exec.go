@@ -1,0 +1,66 @@
+package testnode
+
+import (
+	"fmt"
+	"os/exec"
+	"strings"
+	"time"
+)
+
+// Output is what came of a command.
+type Output struct {
+	Stdout, Stderr string
+	// Exit is -1 for a command that could not be started, or was killed.
+	Exit int
+}
+
+func (o Output) String() string {
+	return fmt.Sprintf("exit %d: %s", o.Exit, strings.TrimSpace(o.Stdout+o.Stderr))
+}
+
+// Command returns a command that runs as root on the node.
+func (n *Node) Command(args ...string) *exec.Cmd {
+	return n.script(append([]string{"exec"}, args...)...)
+}
+
+// Try runs a command that may fail. One that hangs is killed.
+func (n *Node) Try(args ...string) Output { return run(n.Command(args...)) }
+
+// Exec runs a command that must succeed, and returns its trimmed stdout.
+func (n *Node) Exec(args ...string) string {
+	n.t.Helper()
+	return n.succeed(args, n.Try(args...))
+}
+
+// Sh runs a shell script that must succeed, with args as $1 and so on.
+func (n *Node) Sh(script string, args ...string) string {
+	n.t.Helper()
+	return n.Exec(append([]string{"sh", "-ec", script, "sh"}, args...)...)
+}
+
+// WriteFile replaces one of the node's files by a rename.
+func (n *Node) WriteFile(path, text string) {
+	n.t.Helper()
+	cmd := n.Command("sh", "-ec", `cat >"$1.next"; mv "$1.next" "$1"`, "sh", path)
+	cmd.Stdin = strings.NewReader(text)
+	n.succeed([]string{"write", path}, run(cmd))
+}
+
+func (n *Node) succeed(args []string, out Output) string {
+	n.t.Helper()
+	if out.Exit != 0 {
+		n.t.Fatalf("%q: %v", args, out)
+	}
+	return strings.TrimSpace(out.Stdout)
+}
+
+func run(cmd *exec.Cmd) Output {
+	var stdout, stderr strings.Builder
+	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &stdout, &stderr, time.Second
+	if err := cmd.Start(); err != nil {
+		return Output{Stderr: err.Error(), Exit: -1}
+	}
+	defer time.AfterFunc(2*Patience, func() { _ = cmd.Process.Kill() }).Stop()
+	_ = cmd.Wait() // the exit code tells
+	return Output{Stdout: stdout.String(), Stderr: stderr.String(), Exit: cmd.ProcessState.ExitCode()}
+}

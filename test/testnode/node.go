@@ -1,0 +1,159 @@
+// Package testnode drives the throw-away node of test/node from Go tests, as an operator would.
+//
+// A method that returns no error fails the test, so call it only from the test's goroutine.
+package testnode
+
+import (
+	"cmp"
+	"crypto/rand"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+// Flavour is the kind of node to boot. The zero value is v2, systemd and 4 GPUs.
+type Flavour struct {
+	Cgroup string // v2 or v1
+	Driver string // systemd or cgroupfs
+	GPUs   int
+}
+
+// Node is a running node, as one test sees it.
+type Node struct {
+	*machine
+	t testing.TB
+}
+
+// machine is what the tests that share a node have in common.
+type machine struct {
+	Flavour
+	// Name is the hostname and the name of the Node object.
+	Name string
+	// Checkout is the repository's root. The node sees it at the same path.
+	Checkout string
+
+	init    atomic.Int64
+	cluster cluster
+}
+
+// Start boots a node on which gpuhotplug is installed, set up and ready.
+func Start(t testing.TB, f Flavour) *Node {
+	t.Helper()
+	n := Boot(t, f)
+	n.Install()
+	n.Setup()
+	n.Exec("systemctl", "enable", "--now", Daemon)
+	n.AwaitReady()
+	return n
+}
+
+// Boot boots a node without gpuhotplug, and removes it when the test ends. It skips where none can run.
+func Boot(t testing.TB, f Flavour) *Node {
+	t.Helper()
+	f = Flavour{Cgroup: cmp.Or(f.Cgroup, "v2"), Driver: cmp.Or(f.Driver, "systemd"), GPUs: cmp.Or(f.GPUs, 4)}
+	if !testenv.Wanted(f.Cgroup) {
+		t.Skipf("TEST_CGROUPS leaves out %s", f.Cgroup)
+	}
+	testenv.NeedRoot(t)
+	m := &machine{Flavour: f, Name: "test-" + strings.ToLower(rand.Text()[:8]), Checkout: checkout(t)}
+	if out, err := m.script("check").CombinedOutput(); err != nil {
+		testenv.Skip(t, "%s", strings.TrimSpace(string(out)))
+	}
+	m.removeAfter(t)
+	n := &Node{machine: m, t: t}
+	n.boot("up")
+	n.connect()
+	return n.For(t)
+}
+
+// For returns the same node for another test, such as a subtest. If that fails, it prints the daemon's journal.
+func (n *Node) For(t testing.TB) *Node {
+	view, start := &Node{machine: n.machine, t: t}, time.Now()
+	t.Cleanup(func() {
+		if t.Failed() {
+			lines := strings.Split(view.Journal(start), "\n")
+			t.Logf("the end of the daemon's journal:\n%s", strings.Join(lines[max(0, len(lines)-60):], "\n"))
+		}
+	})
+	return view
+}
+
+// Reboot kills every process of the node, and waits until it can run pods again.
+func (n *Node) Reboot() {
+	n.t.Helper()
+	n.boot("reboot")
+}
+
+// Path returns where this process finds one of the node's files or sockets. It holds until the next reboot.
+// An absolute symlink in it would lead out of the node, so write with [Node.WriteFile].
+func (n *Node) Path(path string) string {
+	return fmt.Sprintf("/proc/%d/root%s", n.init.Load(), path)
+}
+
+func (n *Node) boot(verb string) {
+	n.t.Helper()
+	if out, err := n.script(verb).CombinedOutput(); err != nil {
+		n.t.Fatalf("node %s: %v\n%s", verb, err, out)
+	}
+	out, err := n.script("pid").Output()
+	n.must(err)
+	pid, err := strconv.ParseInt(strings.TrimSpace(string(out)), 10, 64)
+	n.must(err)
+	n.init.Store(pid)
+}
+
+// removeAfter leaves the removal to a process that waits for a pipe to close.
+// That also happens when no clean-up runs: on Ctrl-C, a timeout or a panic.
+func (m *machine) removeAfter(t testing.TB) {
+	t.Helper()
+	down := m.script("down")
+	guard := exec.Command("sh", append([]string{"-c", `read -r _; exec "$@"`, "sh"}, down.Args...)...)
+	guard.Env, guard.Stderr, guard.SysProcAttr = down.Env, os.Stderr, &syscall.SysProcAttr{Setsid: true}
+	pipe, err := guard.StdinPipe()
+	if err == nil {
+		err = guard.Start()
+	}
+	if err != nil {
+		t.Fatalf("start the node's clean-up: %v", err)
+	}
+	t.Cleanup(func() {
+		if err := cmp.Or(pipe.Close(), guard.Wait()); err != nil {
+			t.Errorf("remove node %s: %v", m.Name, err)
+		}
+	})
+}
+
+func (m *machine) script(args ...string) *exec.Cmd {
+	cmd := exec.Command(filepath.Join(m.Checkout, "test/node/node"), args...)
+	cmd.Env = append(os.Environ(),
+		"NODE_NAME="+m.Name, "NODE_CGROUP="+m.Cgroup, "NODE_DRIVER="+m.Driver, "NODE_GPUS="+strconv.Itoa(m.GPUs))
+	return cmd
+}
+
+func checkout(t testing.TB) string {
+	t.Helper()
+	dir, err := os.Getwd()
+	for ; err == nil && dir != "/"; dir = filepath.Dir(dir) {
+		if _, err := os.Stat(filepath.Join(dir, "test/node/node")); err == nil {
+			return dir
+		}
+	}
+	t.Fatal("the test does not run inside the checkout")
+	return ""
+}
+
+func (n *Node) must(err error) {
+	n.t.Helper()
+	if err != nil {
+		n.t.Fatal(err)
+	}
+}
