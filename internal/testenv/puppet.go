@@ -1,0 +1,140 @@
+package testenv
+
+import (
+	"bufio"
+	"bytes"
+	_ "embed"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+//go:embed testdata/puppet.c
+var puppetSource []byte
+
+var puppetBinary = sync.OnceValues(func() ([]byte, error) {
+	dir, err := os.MkdirTemp("", "puppet")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(dir)
+	binary := filepath.Join(dir, "puppet")
+	gcc := exec.Command("gcc", "-pthread", "-o", binary, "-x", "c", "-")
+	gcc.Stdin = bytes.NewReader(puppetSource)
+	if out, err := gcc.CombinedOutput(); err != nil {
+		return nil, fmt.Errorf("compile the puppet: %w\n%s", err, out)
+	}
+	return os.ReadFile(binary)
+})
+
+// Puppet is a process with a root and a tmpfs /dev of its own. testdata/puppet.c has the commands that it obeys.
+type Puppet struct {
+	PID int
+
+	t   testing.TB
+	cmd *exec.Cmd
+	in  io.Writer
+	out *bufio.Reader
+}
+
+// StartPuppet starts a puppet whose root is the given folder. It ends with the test.
+func StartPuppet(t testing.TB, root string) *Puppet {
+	t.Helper()
+	NeedRoot(t)
+	code, err := puppetBinary()
+	Must(t, err)
+	binary := filepath.Join(t.TempDir(), "puppet")
+	Must(t, os.WriteFile(binary, code, 0o700))
+	Must(t, os.MkdirAll(filepath.Join(root, "dev"), 0o755))
+	cmd := exec.Command(binary, root)
+	cmd.Stderr = os.Stderr
+	in, err := cmd.StdinPipe()
+	Must(t, err)
+	out, err := cmd.StdoutPipe()
+	Must(t, err)
+	Must(t, cmd.Start())
+	p := &Puppet{PID: cmd.Process.Pid, t: t, cmd: cmd, in: in, out: bufio.NewReader(out)}
+	t.Cleanup(func() { p.End(syscall.SIGKILL) })
+	p.answer()
+	return p
+}
+
+// Ask sends a line and returns the answer.
+func (p *Puppet) Ask(words ...any) int {
+	p.t.Helper()
+	_, err := fmt.Fprintln(p.in, words...)
+	Must(p.t, err)
+	return p.answer()
+}
+
+func (p *Puppet) answer() (n int) {
+	p.t.Helper()
+	if _, err := fmt.Fscanln(p.out, &n); err != nil {
+		p.t.Fatalf("the puppet does not answer: %v", err)
+	}
+	return n
+}
+
+// Do sends a command that must succeed.
+func (p *Puppet) Do(words ...any) {
+	p.t.Helper()
+	if errno := p.Ask(words...); errno != 0 {
+		p.t.Fatalf("puppet: %v: %v", words, syscall.Errno(errno))
+	}
+}
+
+// Retire makes the puppet's first thread exit, while another goes on.
+func (p *Puppet) Retire() {
+	p.t.Helper()
+	p.Do("retire")
+	Eventually(p.t, "the first thread is a zombie", p.Zombie)
+}
+
+// Zombie reports whether the puppet's first thread has exited and has not been waited for.
+func (p *Puppet) Zombie() bool {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID))
+	return bytes.Contains(status, []byte("\nState:\tZ"))
+}
+
+// End sends the puppet a signal, waits for it, and returns the signal that it died of.
+func (p *Puppet) End(sig syscall.Signal) syscall.Signal {
+	_ = p.cmd.Process.Signal(sig) // both fail if it has ended before
+	_ = p.cmd.Wait()
+	return p.cmd.ProcessState.Sys().(syscall.WaitStatus).Signal()
+}
+
+// Path returns the host's way to a path of the puppet's.
+func (p *Puppet) Path(path string) string { return fmt.Sprintf("/proc/%d/root%s", p.PID, path) }
+
+// Node makes a node for a character device, under a name that says nothing, and returns the puppet's path to it.
+func (p *Puppet) Node(major, minor uint32) string {
+	p.t.Helper()
+	path := fmt.Sprintf("/dev/node-%d", unix.Mkdev(major, minor))
+	if err := unix.Mknod(p.Path(path), unix.S_IFCHR|0o600, int(unix.Mkdev(major, minor))); !os.IsExist(err) {
+		Must(p.t, err)
+	}
+	return path
+}
+
+// CanOpen returns the cgroup's verdict on a device. ENXIO, for "no such driver", comes only after it has said yes.
+func (p *Puppet) CanOpen(path string) bool {
+	p.t.Helper()
+	errno := syscall.Errno(p.Ask("open", path))
+	if errno != 0 && errno != syscall.ENXIO && errno != syscall.EPERM {
+		p.t.Fatalf("puppet: open %s: %v", path, errno)
+	}
+	return errno != syscall.EPERM
+}
+
+// Majors that Linux sets aside for local use, so that no driver owns them.
+const (
+	Major      = 60
+	OtherMajor = 61
+)
