@@ -10,6 +10,8 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 )
 
+const deniedAbove = "a filter on a cgroup above the container denies it"
+
 // filter is the kernel's device filter for one cgroup, as it was when read.
 type filter interface {
 	// allows reports whether the device can be opened for reading and writing.
@@ -44,7 +46,7 @@ func (g Group) Allow(ctx context.Context, devices []device.Number) error {
 		}
 	}
 	if err == nil {
-		err = g.expect(devices, true, "a filter on a cgroup above the container denies it")
+		err = g.expect(devices, true, deniedAbove)
 	}
 	return g.failed("allow devices", err)
 }
@@ -69,9 +71,13 @@ func (g Group) expect(devices []device.Number, want bool, why string) error {
 		return err
 	}
 	if i := slices.Index(allowed, !want); i >= 0 {
-		return api.Errorf(api.ErrUnsupported, "access to device %v did not change: %s", devices[i], why)
+		return unchanged(devices[i], why)
 	}
 	return nil
+}
+
+func unchanged(d device.Number, why string) error {
+	return api.Errorf(api.ErrUnsupported, "access to device %v did not change: %s", d, why)
 }
 
 // levels returns the cgroups that the runtime put filters on, outermost first.

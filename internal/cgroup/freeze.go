@@ -20,21 +20,28 @@ const (
 )
 
 // freezer is the control file of a hierarchy's freezer, and what it takes.
-type freezer struct{ file, frozen, thawed string }
+type freezer struct {
+	file, frozen, thawed string
+	// asked reads 1 when this very cgroup was told to freeze. One that stands still only for
+	// the sake of an ancestor can run again at any moment.
+	asked string
+}
 
 func (g Group) freezer() freezer {
 	if g.h.V2 {
-		return freezer{filepath.Join(g.dir(""), "cgroup.freeze"), "1", "0"}
+		file := filepath.Join(g.dir(""), "cgroup.freeze")
+		return freezer{file, "1", "0", file}
 	}
-	return freezer{filepath.Join(g.dir("freezer"), "freezer.state"), "FROZEN", "THAWED"}
+	dir := g.dir("freezer")
+	return freezer{filepath.Join(dir, "freezer.state"), "FROZEN", "THAWED", filepath.Join(dir, "freezer.self_freezing")}
 }
 
 // WhileFrozen runs work while the processes of g stand still. They run again when work returns or ctx ends,
 // whichever is first. A cgroup that someone else has frozen stays frozen.
 func (g Group) WhileFrozen(ctx context.Context, work func() error) (err error) {
 	f := g.freezer()
-	state, err := os.ReadFile(f.file)
-	if vanished(err) || err == nil && strings.TrimSpace(string(state)) != f.thawed {
+	asked, err := os.ReadFile(f.asked)
+	if vanished(err) || err == nil && strings.TrimSpace(string(asked)) != "0" {
 		return work()
 	} else if err != nil {
 		return fmt.Errorf("freeze cgroup %s: %w", g.Path, err)

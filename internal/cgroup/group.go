@@ -24,7 +24,7 @@ func (g Group) Parent() Group { return g.h.Group(path.Dir(g.Path)) }
 
 // Contains reports whether other is g or lies below it.
 func (g Group) Contains(other Group) bool {
-	return other.Path == g.Path || strings.HasPrefix(other.Path, g.Path+"/")
+	return other.Path == g.Path || strings.HasPrefix(other.Path, strings.TrimSuffix(g.Path, "/")+"/")
 }
 
 // Procs returns the processes in g and below it, each with its cgroup.

@@ -4,7 +4,9 @@ package cgroup
 
 import (
 	"fmt"
+	"os"
 	"path"
+	"strconv"
 	"strings"
 
 	"github.com/containerd/cgroups/v3"
@@ -44,9 +46,25 @@ func (h Hierarchy) Group(p string) Group {
 }
 
 // Find returns the cgroup that the runtime made for a container, given one of its processes.
-// It reports false when the process is not the container's: a zombie, or a stranger with a reused PID.
+// It reports false when the process is not the container's: a stranger with a reused PID or, on v1, a zombie.
 func (h Hierarchy) Find(pid int, containerID string) (Group, bool, error) {
-	v1, v2, err := cgroups.ParseCgroupFileUnified(fmt.Sprintf("/proc/%d/cgroup", pid))
+	group, ok, err := h.findThread(pid, strconv.Itoa(pid), containerID)
+	if ok || err != nil {
+		return group, ok, err
+	}
+	// On v1 a first thread that has exited reports the root cgroup, though the others may run on.
+	threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+	if vanished(err) {
+		return Group{}, false, nil
+	}
+	for i := 0; i < len(threads) && !ok && err == nil; i++ {
+		group, ok, err = h.findThread(pid, threads[i].Name(), containerID)
+	}
+	return group, ok, err
+}
+
+func (h Hierarchy) findThread(pid int, tid, containerID string) (Group, bool, error) {
+	v1, v2, err := cgroups.ParseCgroupFileUnified(fmt.Sprintf("/proc/%d/task/%s/cgroup", pid, tid))
 	if vanished(err) {
 		return Group{}, false, nil
 	} else if err != nil {

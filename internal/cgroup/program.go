@@ -1,6 +1,9 @@
 package cgroup
 
 import (
+	"encoding/binary"
+	"slices"
+
 	"github.com/cilium/ebpf/asm"
 	"golang.org/x/sys/unix"
 
@@ -32,7 +35,13 @@ func newProgram(code asm.Instructions) program {
 // allows interprets the program for a read-write open of d: the kernel has no test run for this program type.
 // It knows the instructions that runtimes, systemd and NVIDIA's hook emit, and refuses to guess at others.
 func (p program) allows(d device.Number) (bool, error) {
-	fields := map[int16]uint32{accessTypeOffset: readWrite | unix.BPF_DEVCG_DEV_CHAR, majorOffset: d.Major, minorOffset: d.Minor}
+	if !p.selfContained() {
+		return false, api.Errorf(api.ErrUnsupported, "a device program uses maps, calls or 64-bit constants, which gpuhotplug cannot judge: see who attached it with `bpftool cgroup tree`")
+	}
+	var request []byte
+	for _, field := range []uint32{readWrite | unix.BPF_DEVCG_DEV_CHAR, d.Major, d.Minor} {
+		request = binary.NativeEndian.AppendUint32(request, field)
+	}
 	var regs [16]uint64
 	contextIntact := true
 	for pc := 0; pc < len(p); pc++ {
@@ -46,9 +55,8 @@ func (p program) allows(d device.Number) (bool, error) {
 		switch {
 		case ins.OpCode == asm.Return().OpCode:
 			return regs[asm.R0]&1 == 1, nil
-		case ins.OpCode == asm.LoadMemOp(asm.Word):
-			field, ok := fields[ins.Offset]
-			*dst, known = uint64(field), ok && ins.Src == asm.R1 && contextIntact
+		case class == asm.LdXClass && ins.OpCode.Mode() == asm.MemMode && ins.Src == asm.R1 && contextIntact:
+			*dst, known = load(request, int(ins.Offset), ins.OpCode.Size())
 		case class.IsALU() && ins.Offset == 0:
 			*dst, known = compute(ins.OpCode.ALUOp(), *dst, operand, class == asm.ALU64Class)
 		case class.IsJump() && ins.Offset >= 0:
@@ -63,6 +71,30 @@ func (p program) allows(d device.Number) (bool, error) {
 		contextIntact = contextIntact && (class.IsJump() || ins.Dst != asm.R1)
 	}
 	return false, api.Errorf(api.ErrUnsupported, "a device program ends without a verdict: see who attached it with `bpftool cgroup tree`")
+}
+
+// selfContained rules out what matters even on a path that is not taken. A 64-bit load fills two slots, so
+// that jumps over it would be miscounted. Maps and calls are read back in a form that cannot be loaded again.
+func (p program) selfContained() bool {
+	return !slices.ContainsFunc(p, func(ins asm.Instruction) bool {
+		return ins.OpCode.IsDWordLoad() || ins.OpCode.JumpOp() == asm.Call
+	})
+}
+
+// load reads a field of the request, or part of one, as NVIDIA's hook does to get the device's type.
+func load(request []byte, offset int, size asm.Size) (value uint64, known bool) {
+	if offset < 0 || offset+size.Sizeof() > len(request) {
+		return 0, false
+	}
+	switch size {
+	case asm.Byte:
+		return uint64(request[offset]), true
+	case asm.Half:
+		return uint64(binary.NativeEndian.Uint16(request[offset:])), true
+	case asm.Word:
+		return uint64(binary.NativeEndian.Uint32(request[offset:])), true
+	}
+	return 0, false
 }
 
 func compute(op asm.ALUOp, a, b uint64, wide bool) (result uint64, known bool) {

@@ -1,12 +1,15 @@
 package cgroup
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 )
@@ -78,7 +81,10 @@ func (list rules) named() []device.Number {
 func (g Group) editList(allow, deny []device.Number) error {
 	for file, devices := range map[string][]device.Number{"devices.allow": allow, "devices.deny": deny} {
 		for _, d := range devices {
-			if err := writeFile(filepath.Join(g.dir("devices"), file), fmt.Sprintf("c %v rw", d)); err != nil {
+			err := writeFile(filepath.Join(g.dir("devices"), file), fmt.Sprintf("c %v rw", d))
+			if errors.Is(err, unix.EPERM) {
+				return unchanged(d, deniedAbove)
+			} else if err != nil {
 				return err
 			}
 		}

@@ -1,0 +1,121 @@
+package cgroup
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+// running starts a process in c, and sees to it that a failed test does not leave it frozen.
+func running(t *testing.T, c testenv.Cgroup) (Group, *testenv.Puppet) {
+	g, p := groupOf(t, c), c.Start()
+	t.Cleanup(func() { setFrozen(t, g, false) })
+	return g, p
+}
+
+func setFrozen(t *testing.T, g Group, frozen bool) {
+	f := g.freezer()
+	must(t, writeFile(f.file, map[bool]string{true: f.frozen, false: f.thawed}[frozen]))
+}
+
+func wantThawed(t *testing.T, g Group, p *testenv.Puppet) {
+	t.Helper()
+	testenv.Eventually(t, "the cgroup is thawed", func() bool { return !g.standsStill() })
+	p.Do("name", "awake")
+	if marks, _ := os.ReadDir(g.h.Marks); len(marks) > 0 {
+		t.Errorf("marks are left: %v", marks)
+	}
+}
+
+func TestWhileFrozenThawsHoweverTheWorkEnds(t *testing.T) {
+	testenv.OnCgroups(t, func(t *testing.T, c testenv.Cgroup) {
+		g, p := running(t, c)
+		failure := errors.New("failure")
+		for _, end := range []func() error{func() error { return failure }, func() error { panic(failure) }} {
+			var got any
+			func() {
+				defer func() {
+					if r := recover(); r != nil {
+						got = r
+					}
+				}()
+				got = g.WhileFrozen(t.Context(), func() error {
+					testenv.Eventually(t, "the cgroup is frozen", g.standsStill)
+					return end()
+				})
+			}()
+			testenv.WantError(t, got.(error), failure, "")
+			wantThawed(t, g, p)
+		}
+	})
+}
+
+func TestWorkThatOverrunsDoesNotKeepTheCgroupFrozen(t *testing.T) {
+	testenv.OnCgroups(t, func(t *testing.T, c testenv.Cgroup) {
+		g, p := running(t, c)
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		must(t, g.WhileFrozen(ctx, func() error {
+			testenv.Eventually(t, "the cgroup is frozen", g.standsStill)
+			cancel()
+			testenv.Eventually(t, "the cgroup is thawed", func() bool { return !g.standsStill() })
+			return nil
+		}))
+		wantThawed(t, g, p)
+	})
+}
+
+func TestACgroupThatWasFrozenStaysFrozen(t *testing.T) {
+	testenv.OnCgroups(t, func(t *testing.T, c testenv.Cgroup) {
+		g, _ := running(t, c)
+		setFrozen(t, g, true)
+		testenv.Eventually(t, "the cgroup is frozen", g.standsStill)
+		ran := false
+		must(t, g.WhileFrozen(t.Context(), func() error { ran = true; return g.h.Thaw() }))
+		if !ran || !g.standsStill() {
+			t.Errorf("the work ran: %v; still frozen: %v", ran, g.standsStill())
+		}
+	})
+}
+
+func TestAFreezeOutlastsThatOfThePod(t *testing.T) {
+	testenv.OnCgroups(t, func(t *testing.T, pod testenv.Cgroup) {
+		g, p := running(t, pod.Child("main"))
+		setFrozen(t, g.Parent(), true)
+		defer setFrozen(t, g.Parent(), false)
+		must(t, g.WhileFrozen(t.Context(), func() error {
+			setFrozen(t, g.Parent(), false)
+			if state, _ := os.ReadFile(g.freezer().file); string(state) == g.freezer().thawed+"\n" {
+				t.Error("the container runs during the work")
+			}
+			return nil
+		}))
+		wantThawed(t, g, p)
+	})
+}
+
+func TestThawUndoesTheFreezeOfAKilledDaemon(t *testing.T) {
+	if testenv.IsAgain(t) {
+		h := Hierarchy{V2: os.Getenv("V2") != "", Root: os.Getenv("ROOT"), Marks: os.Getenv("MARKS")}
+		t.Fatal(h.Group(os.Getenv("GROUP")).WhileFrozen(t.Context(), func() error { return syscall.Kill(os.Getpid(), syscall.SIGKILL) }))
+	}
+	top := t
+	testenv.OnCgroups(t, func(t *testing.T, c testenv.Cgroup) {
+		g, p := running(t, c)
+		must(t, g.h.Thaw())
+		daemon := testenv.Again(top)
+		daemon.Env = append(daemon.Env, "V2="+map[bool]string{true: "yes"}[c.V2], "ROOT="+c.Root, "MARKS="+g.h.Marks, "GROUP="+c.Path)
+		if out, err := daemon.CombinedOutput(); err == nil || err.Error() != "signal: killed" {
+			t.Fatalf("the daemon ended with %v: %s", err, out)
+		}
+		testenv.Eventually(t, "the cgroup is frozen", g.standsStill)
+		must(t, os.Symlink(c.Path+"/ended-since", filepath.Join(g.h.Marks, "stale")))
+		must(t, g.h.Thaw())
+		wantThawed(t, g, p)
+	})
+}
