@@ -81,7 +81,7 @@ func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log
 	defer tasks.Wait()
 	taskCtx, stopTasks := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopTasks()
-	for _, task := range []func(context.Context){n.pool.Run, n.recorder.Run, n.Manager.Run} {
+	for _, task := range []func(context.Context){n.pool.Run, n.recorder.Run, n.Run} {
 		tasks.Go(func() { task(taskCtx) })
 	}
 

@@ -85,8 +85,7 @@ func (p *pass) retire(ctx context.Context) error {
 }
 
 func (p *pass) finish(ctx context.Context) {
-	empty := len(p.mine()) == 0
-	if grant := p.grantOf(p.target); empty && grant != nil && len(grant.Gifts) == 0 {
+	if grant := p.grantOf(p.target); len(p.mine()) == 0 && grant != nil && len(grant.Gifts) == 0 {
 		p.parts.Ledger.Note(func(s *ledger.State) {
 			s.Grants = slices.DeleteFunc(s.Grants, func(g ledger.Grant) bool { return g.Target == p.target })
 		})
@@ -100,9 +99,7 @@ func (p *pass) finish(ctx context.Context) {
 	if trouble != "" && trouble != p.note.trouble && ctx.Err() == nil {
 		p.parts.Log.Warn("work on a container is held up, and will be retried", "target", p.target.String(), "error", p.err)
 	}
-	if p.note.trouble = trouble; empty && p.err == nil {
-		p.note = note{}
-	}
+	p.note.trouble = trouble
 	p.setNote(p.target, p.note)
 }
 

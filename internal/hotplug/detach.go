@@ -3,6 +3,7 @@ package hotplug
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
@@ -36,16 +37,17 @@ func (m *Manager) Detach(ctx context.Context, req api.DetachRequest) (api.Result
 	for {
 		// The containers are not locked during a grace period, so that a reclaim or a restart is not held up.
 		err := m.withContainers(ctx, d.targets, func() error { return d.round(context.WithoutCancel(ctx)) })
-		if err != nil {
+		switch {
+		case err != nil && d.waiting:
+			return api.Result{}, api.Errorf(api.ErrUnavailable, "the holders are being ended, and the detach finishes by itself: %w", err)
+		case err != nil:
 			return api.Result{}, err
-		}
-		if !d.waiting {
+		case !d.waiting:
 			return m.answer(d.receipt, d.warnings), nil
 		}
 		nudge(m.kick)
 		select {
-		case <-ctx.Done():
-			return api.Result{}, api.Errorf(api.ErrUnavailable, "access is revoked and the holders are being ended: the detach finishes by itself")
+		case <-ctx.Done(): // the next round fails to lock
 		case <-time.After(holderPoll):
 		}
 	}
@@ -67,19 +69,28 @@ type detach struct {
 
 // round takes the detach as far as it can go now. Its containers are locked.
 func (d *detach) round(ctx context.Context) error {
+	var holders []api.Process
 	if !d.recorded {
 		if err := d.record(ctx); err != nil {
 			return err
 		}
+		holders = d.refuseTogether(ctx)
 	}
-	var holders []api.Process
+	refused := len(holders) > 0
 	var failure error
 	for _, t := range d.onRecord(d.receipt).targets() {
 		p := d.newPass(t)
+		p.restored = refused
 		p.converge(ctx)
-		holders, failure, d.warnings = append(holders, p.holders...), cmp.Or(failure, p.err), union(d.warnings, p.warnings)
+		holders, failure, d.warnings = union(holders, p.holders), cmp.Or(failure, p.err), union(d.warnings, p.warnings)
 	}
+	return d.outcome(holders, cmp.Or(failure, errGangHeld))
+}
 
+var errGangHeld = api.Errorf(api.ErrUnavailable, "the rest of its gang is still held: see `gpuhotplugctl list`")
+
+// outcome says how the detach stands after a round. failure is why, should anything be left.
+func (d *detach) outcome(holders []api.Process, failure error) error {
 	left := d.onRecord(d.receipt)
 	holders = where(holders, func(h api.Process) bool {
 		return slices.ContainsFunc(left, func(a ledger.Attachment) bool { return a.GPU.UUID == h.GPU })
@@ -91,16 +102,17 @@ func (d *detach) round(ctx context.Context) error {
 	case len(left) == 0 || d.waiting:
 		return nil
 	case len(kept) > 0:
+		if _, ok := d.Manager.receipt(d.request); ok { // it had joined an earlier detach, which was called off
+			d.parts.Ledger.Note(func(s *ledger.State) { forgetReceipt(s, d.request.id) })
+		}
 		return d.busy(holders, "%v stays attached", kept)
 	case len(holders) > 0:
 		return stuck(holders)
 	case slices.ContainsFunc(left, inPhase(ledger.Revoking)):
-		return api.Errorf(api.AsError(cmp.Or(failure, errUnfinished)).Kind, "the detach is on record and finishes by itself, but %v has not been taken back yet: %w", left, cmp.Or(failure, errUnfinished))
+		return fmt.Errorf("the detach is on record and finishes by itself, but %v has not been taken back yet: %w", left, failure)
 	}
-	return api.Errorf(api.ErrUnavailable, "access to %v is revoked, and the detach finishes by itself, but the scheduler does not have it back yet: %w", left, cmp.Or(failure, errUnfinished))
+	return api.Errorf(api.ErrUnavailable, "access to %v is revoked, and the detach finishes by itself, but the scheduler does not have it back yet: %w", left, failure)
 }
-
-var errUnfinished = api.Errorf(api.ErrUnavailable, "the rest of its gang is still held: see `gpuhotplugctl list`")
 
 // record writes the intent, unless a GPU is busy and force was not given.
 func (d *detach) record(ctx context.Context) error {
@@ -114,8 +126,12 @@ func (d *detach) record(ctx context.Context) error {
 		return err
 	}
 	if !d.params.Force {
-		if err := d.refuseBusy(where(chosen, inPhase(ledger.Attached, ledger.Revoking))); err != nil {
+		holders, err := d.holdersAcross(where(chosen, inPhase(ledger.Attached, ledger.Revoking)))
+		if err != nil {
 			return err
+		}
+		if len(holders) > 0 {
+			return d.busy(holders, "nothing was detached")
 		}
 	}
 	err = d.parts.Ledger.Update(func(s *ledger.State) {
@@ -141,22 +157,20 @@ func (d *detach) leave(a *ledger.Attachment) {
 	}
 }
 
-func (d *detach) refuseBusy(chosen attachments) error {
-	var holders []api.Process
-	for _, t := range chosen.targets() {
-		p := d.newPass(t)
-		sought, err := p.seek(where(p.mine(), chosen.has))
-		if err != nil {
-			return err
-		}
-		found, err := p.findHolders(sought)
-		if err != nil {
-			return err
-		}
-		holders = append(holders, found...)
+// refuseTogether keeps an unforced detach from several containers all or nothing: converge would let one
+// container's GPUs go before it finds a late holder in the next. It returns the holders that called it off.
+func (d *detach) refuseTogether(ctx context.Context) []api.Process {
+	leaving := where(d.onRecord(d.receipt), mayStay)
+	if len(leaving.targets()) < 2 {
+		return nil
 	}
+	// What fails here fails again in converge, which reports it.
+	for _, t := range leaving.targets() {
+		_ = d.newPass(t).revoke(ctx)
+	}
+	holders, _ := d.holdersAcross(leaving)
 	if len(holders) > 0 {
-		return d.busy(holders, "nothing was detached")
+		d.parts.Ledger.Note(func(s *ledger.State) { refuse(s, leaving) })
 	}
-	return nil
+	return holders
 }

@@ -34,16 +34,22 @@ func (p *pass) drain(context.Context) error {
 	if len(refused)+len(free) > 0 {
 		p.parts.Ledger.Note(func(s *ledger.State) {
 			free.edit(func(a *ledger.Attachment) { a.Phase = ledger.Releasing })(s)
-			refused.edit(func(a *ledger.Attachment) {
-				forgetReceipt(s, a.Leave.Request)
-				a.Phase, a.Leave, p.restored = ledger.Attached, ledger.Leave{}, true
-			})(s)
+			refuse(s, refused)
 		})
+		p.restored = p.restored || len(refused) > 0
 	}
 	if len(held) > 0 {
 		p.lookAgainIn(waitPoll)
 	}
 	return p.end(where(held, func(a ledger.Attachment) bool { return a.Leave.OnBusy == ledger.Kill }), sought)
+}
+
+// refuse calls an unforced detach off. The next restore gives access back.
+func refuse(s *ledger.State, list attachments) {
+	list.edit(func(a *ledger.Attachment) {
+		forgetReceipt(s, a.Leave.Request)
+		a.Phase, a.Leave = ledger.Attached, ledger.Leave{}
+	})(s)
 }
 
 // end sends the container's holders SIGTERM once, and SIGKILL whenever they are seen after their grace period.
@@ -90,53 +96,3 @@ const killPatience = 5 * time.Second
 func outlived(a ledger.Attachment) bool {
 	return !a.Leave.KillAt.IsZero() && time.Since(a.Leave.KillAt) > killPatience
 }
-
-// seek says what to look for to find the holders of the GPUs.
-// It leaves out those that the container can open by its own right, whose holders are not our concern.
-func (p *pass) seek(list attachments) ([]container.Sought, error) {
-	var sought []container.Sought
-	for _, a := range list {
-		enforced, err := p.enforced(a)
-		if err != nil {
-			return nil, err
-		}
-		if !enforced {
-			continue
-		}
-		// The driver's list only adds to the scan of /proc, and a broken driver must not pin its GPU.
-		computing, err := p.parts.Driver.Computing(a.GPU.UUID)
-		if err != nil {
-			p.parts.Log.Debug("looking for holders without the driver's list", "error", err)
-		}
-		sought = append(sought, container.Sought{UUID: a.GPU.UUID, Nodes: a.GPU.Nodes, Computing: computing})
-	}
-	return sought, nil
-}
-
-// enforced reports whether the container's access to a's GPU is up to us, and warns if not.
-func (p *pass) enforced(a ledger.Attachment) (bool, error) {
-	ref, known := p.ref()
-	if !known || p.granted(a) {
-		return known, nil
-	}
-	allowed, err := p.parts.Devices.Allowed(ref, a.GPU.Nodes)
-	if err != nil || slices.Contains(allowed, false) {
-		return true, err
-	}
-	p.warn(api.WarnNotEnforced, "%v can open %s whether or not it is attached, as a privileged container can: only the reservation changes", p.target, a.GPU.UUID)
-	return false, nil
-}
-
-func (p *pass) findHolders(sought []container.Sought) ([]api.Process, error) {
-	if len(sought) == 0 {
-		return nil, nil
-	}
-	ref, _ := p.ref()
-	return p.parts.Processes.Holders(ref, sought)
-}
-
-func holdersOf(a ledger.Attachment, holders []api.Process) []api.Process {
-	return where(holders, func(h api.Process) bool { return h.GPU == a.GPU.UUID })
-}
-
-func isOwn(h api.Process) bool { return !h.Foreign }

@@ -20,7 +20,7 @@ func (p *pass) restore(ctx context.Context) error {
 	}
 	if p.stopped != nil {
 		p.note.state = api.StateWaitingForContainer
-		return nil
+		return nil //nolint:nilerr // followContainer has reported it, if it is a failure
 	}
 	changed, err := p.give(ctx, attached)
 	switch {

@@ -15,12 +15,15 @@ import (
 const lockWait = 30 * time.Second
 
 func acquire(ctx context.Context, lock *semaphore.Weighted) error {
-	ctx, cancel := context.WithTimeout(ctx, lockWait)
+	bounded, cancel := context.WithTimeout(ctx, lockWait)
 	defer cancel()
-	if err := lock.Acquire(ctx, 1); err != nil {
-		return api.Errorf(api.ErrUnavailable, "earlier work has not finished (%w): see `gpuhotplugctl status`, then retry", err)
+	switch {
+	case lock.Acquire(bounded, 1) == nil:
+		return nil
+	case ctx.Err() != nil:
+		return api.Errorf(api.ErrUnavailable, "the caller left, or the daemon is stopping (%w)", ctx.Err())
 	}
-	return nil
+	return api.Errorf(api.ErrUnavailable, "earlier work has not finished within %v: see `gpuhotplugctl status`, then retry", lockWait)
 }
 
 // keyedLock is a first-come-first-served lock for each key. Its zero value is ready to use.

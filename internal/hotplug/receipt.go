@@ -102,14 +102,3 @@ func forgetRequests(s *ledger.State, list attachments) {
 		forgetReceipt(s, a.Request)
 	}
 }
-
-// tidyLedger drops old receipts, and catches up after a failed write.
-func (m *Manager) tidyLedger() {
-	expired := func(r ledger.Receipt) bool { return time.Since(r.At) > receiptAge }
-	if slices.ContainsFunc(m.parts.Ledger.View().Receipts, expired) {
-		m.parts.Ledger.Note(func(s *ledger.State) { s.Receipts = slices.DeleteFunc(s.Receipts, expired) })
-	}
-	if err := m.parts.Ledger.Flush(); err != nil {
-		m.parts.Log.Error("the ledger on disk is out of date", "error", err)
-	}
-}

@@ -2,6 +2,7 @@ package hotplug
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -51,9 +52,24 @@ func (m *Manager) Run(ctx context.Context) {
 		case <-changed:
 		case <-m.kick:
 		case <-audit.C:
-			m.tidyLedger()
+			m.tidy(ctx)
 		}
 	}
+}
+
+// tidy drops old receipts and notes, and catches up after a failed write of the ledger.
+func (m *Manager) tidy(ctx context.Context) {
+	expired := func(r ledger.Receipt) bool { return time.Since(r.At) > receiptAge }
+	if slices.ContainsFunc(m.parts.Ledger.View().Receipts, expired) {
+		m.parts.Ledger.Note(func(s *ledger.State) { s.Receipts = slices.DeleteFunc(s.Receipts, expired) })
+	}
+	if err := m.parts.Ledger.Flush(); err != nil {
+		m.parts.Log.Error("the ledger on disk is out of date", "error", err)
+	}
+	targets := m.targets(ctx)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	maps.DeleteFunc(m.notes, func(t target.Target, _ note) bool { return !slices.Contains(targets, t) })
 }
 
 func nudge(wake chan<- struct{}) {

@@ -1,0 +1,95 @@
+package hotplug
+
+import (
+	"context"
+	"fmt"
+	"testing"
+	"testing/synctest"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+// TestAFaultAtEveryCall strikes each call to a leaf in turn, with an error or a crash, before and after its effect.
+// The container starts with one GPU that must stay, and the operation is all or nothing.
+func TestAFaultAtEveryCall(t *testing.T) {
+	attach := func(gang bool) func(*daemon, target.Target) func() error {
+		return func(d *daemon, to target.Target) func() error {
+			req := attachTo(to, 2, gang)
+			req.RequestID = "once"
+			return func() error { _, err := d.m.Attach(context.Background(), req); return err }
+		}
+	}
+	detach := func(force bool) func(*daemon, target.Target) func() error {
+		return func(d *daemon, from target.Target) func() error {
+			more := d.attach(from, 2, false)
+			if force {
+				d.hold(from, d.gpu(more[0].GPU.UUID), proc{clings: true})
+			}
+			req := api.DetachRequest{IDs: []string{more[0].ID, more[1].ID}, Force: force, RequestID: "once"}
+			return func() error {
+				d.mayKill[more[0].GPU.UUID] = force
+				_, err := d.m.Detach(context.Background(), req)
+				return err
+			}
+		}
+	}
+	recovering := func(event func(*daemon, target.Target)) func(*daemon, target.Target) func() error {
+		return func(d *daemon, c target.Target) func() error {
+			event(d, c)
+			return func() error { d.look(); return nil }
+		}
+	}
+	for name, tc := range map[string]struct {
+		prepare       func(*daemon, target.Target) func() error
+		before, after int
+	}{
+		"attach":            {attach(false), 1, 3},
+		"attach a gang":     {attach(true), 1, 3},
+		"detach":            {detach(false), 3, 1},
+		"forced detach":     {detach(true), 3, 1},
+		"container restart": {recovering(func(d *daemon, c target.Target) { d.stop(c); d.start(c) }), 1, 1},
+		"lost slave pod":    {recovering(func(d *daemon, _ target.Target) { d.firstDealt = 2; d.forceDelete(d.slaveList()[0]) }), 1, 1},
+		"lost ledger":       {recovering(func(d *daemon, _ target.Target) { d.disk = nil; d.restart() }), 1, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			for _, kind := range []faultKind{errorBefore, errorAfter, crashBefore, crashAfter} {
+				calls := 0
+				for struck := true; struck && !t.Failed(); calls++ {
+					synctest.Test(t, func(t *testing.T) {
+						d := newDaemon(labelled{t, fmt.Sprintf("fault %d at call %d", kind, calls)})
+						c := d.createPod(pod{name: "nb"}).target("main")
+						kept := d.gpu(d.attach(c, 1, false)[0].GPU.UUID)
+						operation := tc.prepare(d, c)
+						struck, _ = d.under(fault{kind: kind, after: calls}, func() { _ = operation() })
+
+						d.rest()
+						if n := len(d.list()); n != tc.before && n != tc.after {
+							d.t.Fatalf("half done: %d attachments", n)
+						}
+						if err := operation(); err != nil {
+							d.t.Fatalf("the retry failed: %v", err)
+						}
+						d.rest()
+						if n := len(d.list()); n != tc.after || !d.running(c).opens(kept) {
+							d.t.Fatalf("after the retry: %d attachments, want %d with %s among them", n, tc.after, kept.UUID)
+						}
+					})
+				}
+				if calls < 10 && !t.Failed() {
+					t.Fatalf("only %d calls were struck", calls)
+				}
+			}
+		})
+	}
+}
+
+type labelled struct {
+	*testing.T
+	label string
+}
+
+func (l labelled) Fatalf(format string, args ...any) {
+	l.Helper()
+	l.T.Fatalf(l.label+": "+format, args...)
+}

@@ -1,0 +1,216 @@
+package hotplug
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"maps"
+	"slices"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+// TestModel drives the manager with random requests, faults and outside events. The world checks the promises
+// after every call to a leaf. Search further with -rapid.seed=0 -rapid.checks=100000.
+func TestModel(t *testing.T) {
+	given := map[string]bool{}
+	flag.Visit(func(f *flag.Flag) { given[f.Name] = true })
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "300", "rapid.steps": "60", "rapid.nofailfile": "true"} {
+		if !given[name] {
+			if err := flag.Set(name, value); err != nil {
+				t.Fatal(err)
+			}
+		}
+	}
+	rapid.Check(t, func(t *rapid.T) {
+		rapid.SyncTest(t, func(t *rapid.T) {
+			m := &model{daemon: newDaemon(t), owed: map[string]target.Target{}}
+			m.pouncing = rapid.Bool().Draw(t, "pouncing")
+			m.createPod(pod{name: "a", containers: []string{"main", "side"}})
+			m.createPod(pod{name: "b"})
+			m.createPod(pod{name: "root", privileged: true})
+			t.Repeat(map[string]func(*rapid.T){
+				"attach": m.randomAttach, "attach again": m.randomAttach, "detach": m.randomDetach,
+				"event": func(t *rapid.T) { m.drawEvent(t)() }, "another event": func(t *rapid.T) { m.drawEvent(t)() },
+				"look":   func(t *rapid.T) { m.under(m.drawFault(t), m.look) },
+				"outage": m.outage, "restart": m.randomRestart, "rest": func(*rapid.T) { m.restAndCheck() },
+				"": func(*rapid.T) { m.checkAlways() },
+			})
+			m.restAndCheck()
+			m.emptyNode()
+		})
+	})
+}
+
+// model is a daemon and what its callers have been promised.
+type model struct {
+	*daemon
+	// owed has the GPUs that were acknowledged, and that nothing has had cause to take away since.
+	owed map[string]target.Target
+}
+
+func (m *model) drawTarget(t *rapid.T) target.Target {
+	var targets []target.Target
+	for _, p := range values(m.pods) {
+		for _, name := range p.containers {
+			targets = append(targets, p.target(name))
+		}
+	}
+	return rapid.SampledFrom(targets).Draw(t, "target")
+}
+
+func (m *model) drawFault(t *rapid.T) fault {
+	f := fault{kind: rapid.SampledFrom([]faultKind{noFault, noFault, errorBefore, errorAfter, crashBefore, crashAfter, interruption, interruption}).Draw(t, "fault")}
+	f.after = int(rapid.Uint64().Draw(t, "after") * 2654435761 % 36) // rapid favours small numbers
+	if f.kind == interruption {
+		f.interrupt = m.drawEvent(t)
+	}
+	return f
+}
+
+func (m *model) randomAttach(t *rapid.T) {
+	to, f := m.drawTarget(t), m.drawFault(t)
+	req := attachTo(to, rapid.IntRange(1, 3).Draw(t, "count"), rapid.Bool().Draw(t, "gang"))
+	req.RequestID = fmt.Sprint("attach-", m.next())
+	var result api.Result
+	var err error
+	try := func() { result, err = m.m.Attach(context.Background(), req) }
+	_, crashed := m.under(f, try)
+	retried := rapid.Bool().Draw(t, "retry")
+	if retried {
+		try()
+	}
+	mine := where(m.m.all(), func(a ledger.Attachment) bool { return a.Request == req.RequestID && a.Leave.Reason == "" })
+	t.Logf("attach %v: %d attachments, crashed %v, error %v", to, len(result.Attachments), crashed, err)
+	switch {
+	case f.kind == interruption: // whatever was true when it answered may be untrue already
+	case crashed && !retried:
+		if len(mine) != 0 && len(mine) != *req.Count {
+			t.Fatalf("a crash left %d of %d GPUs", len(mine), *req.Count)
+		}
+	case err != nil:
+		if len(mine) > 0 {
+			t.Fatalf("a failed attach left %v: %v", mine, err)
+		}
+	case len(mine) != *req.Count || len(result.Attachments) != *req.Count:
+		t.Fatalf("asked for %d, was told of %d, and the ledger has %d", *req.Count, len(result.Attachments), len(mine))
+	default:
+		for _, a := range result.Attachments {
+			if !m.running(to).opens(m.gpu(a.GPU.UUID)) || m.slaveOf(m.gpu(a.GPU.UUID)) == nil {
+				t.Fatalf("attach succeeded, and %s cannot be opened or is not reserved", a.GPU.UUID)
+			}
+			m.owed[a.GPU.UUID] = to
+		}
+	}
+}
+
+func (m *model) randomDetach(t *rapid.T) {
+	from, f := m.drawTarget(t), m.drawFault(t)
+	req := api.DetachRequest{Namespace: from.Namespace, Pod: from.Pod, Force: rapid.Bool().Draw(t, "force"), RequestID: fmt.Sprint("detach-", m.next())}
+	named := m.gpus
+	switch rapid.IntRange(0, 3).Draw(t, "scope") {
+	case 0:
+		req.Namespace, req.Pod, req.All = "", "", true
+	case 1:
+		named = []device.GPU{rapid.SampledFrom(m.gpus).Draw(t, "gpu")}
+		req.GPUs = uuids(named)
+	}
+	concerns := func(user target.Target) bool { return req.All || user.Pod == from.Pod }
+	owedBefore := maps.Clone(m.owed)
+	for _, g := range named {
+		m.mayKill[g.UUID] = m.mayKill[g.UUID] || req.Force
+		if concerns(m.owed[g.UUID]) {
+			delete(m.owed, g.UUID)
+		}
+	}
+	var result api.Result
+	var err error
+	try := func() { result, err = m.m.Detach(context.Background(), req) }
+	_, crashed := m.under(f, try)
+	if crashed {
+		try()
+	}
+	t.Logf("detach %+v: %d attachments, crashed %v, error %v", req, len(result.Attachments), crashed, err)
+	if f.kind == noFault && !req.Force && (errors.Is(err, api.ErrBusy) || errors.Is(err, api.ErrInvalid)) {
+		m.owed = owedBefore // a refusal changes nothing
+	}
+	if err != nil {
+		return
+	}
+	for _, g := range named {
+		if slices.ContainsFunc(m.users(g), concerns) {
+			t.Fatalf("detach succeeded, and %v still has %s", m.users(g), g.UUID)
+		}
+	}
+	for _, a := range result.Attachments {
+		if m.slaves[a.SlavePod] != nil && len(m.slaves[a.SlavePod].gpus) > 0 {
+			t.Fatalf("detach succeeded, and %s is still reserved", a.GPU.UUID)
+		}
+	}
+}
+
+func (m *model) outage(t *rapid.T) {
+	part := rapid.SampledFrom([]string{"", "", "", apiServer, kubelet, runtime, driver, disk, systemd}).Draw(t, "down")
+	clear(m.down)
+	m.down[part] = true
+}
+
+func (m *model) randomRestart(t *rapid.T) {
+	switch rapid.IntRange(0, 5).Draw(t, "how") {
+	case 4:
+		rebootKnown := !m.stored().Rebuilding
+		m.reboot()
+		clear(m.owed)
+		m.restart()
+		if m.restAndCheck(); len(m.slaves) > 0 && rebootKnown {
+			t.Fatalf("%d reservations outlived a reboot", len(m.slaves))
+		}
+	case 5:
+		// The documented limits of a rebuild: it starts from the slave pods, and reaches a pod through the running container.
+		m.restAndCheck()
+		if len(where(m.m.all(), reserved)) < len(m.m.all()) || slices.ContainsFunc(m.procs, func(p *proc) bool { return m.running(p.run.target) == nil }) {
+			t.Skip("too much is lost at once")
+		}
+		m.disk = nil
+		m.littered = m.littered || slices.ContainsFunc(m.runs, func(r *run) bool { return r.blocked })
+		m.restart()
+		m.under(fault{kind: crashAfter, after: rapid.IntRange(0, 30).Draw(t, "crash")}, m.look)
+		m.restAndCheck()
+	}
+	m.restart()
+}
+
+func (m *model) restAndCheck() {
+	m.rest()
+	for uuid, owner := range m.owed {
+		p := m.pods[owner.Pod]
+		if p == nil || p.uid != owner.PodUID || p.finished {
+			delete(m.owed, uuid)
+		} else if !slices.ContainsFunc(m.m.all(), func(a ledger.Attachment) bool {
+			return a.GPU.UUID == uuid && a.Target == owner && a.Phase == ledger.Attached
+		}) {
+			m.t.Fatalf("%v was promised %s, and has lost it", owner, uuid)
+		}
+	}
+}
+
+// emptyNode checks that whatever has happened, every GPU can be had back.
+func (m *model) emptyNode() {
+	m.procs, m.pouncing = nil, false
+	if _, err := m.m.Detach(context.Background(), api.DetachRequest{All: true}); err != nil {
+		m.t.Fatalf("detach all: %v", err)
+	}
+	time.Sleep(receiptAge)
+	m.rest()
+	if state := m.stored(); len(m.slaves)+len(state.Attachments)+len(state.Grants)+len(state.Receipts)+len(m.m.notes)+len(m.m.containers.locks)+len(m.m.requests.locks) > 0 {
+		m.t.Fatalf("an empty node still has %d slave pods, notes %v and the ledger %+v", len(m.slaves), m.m.notes, state)
+	}
+}

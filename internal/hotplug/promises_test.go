@@ -1,0 +1,124 @@
+package hotplug
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+)
+
+// checkAlways holds the promises that must be true between any two calls to a leaf.
+func (w *world) checkAlways() {
+	for _, g := range w.gpus {
+		if len(g.Nodes) == 0 {
+			continue // off the bus
+		}
+		users := w.users(g)
+		if len(users) > 1 {
+			w.t.Fatalf("%s has two owners: %v", g.UUID, users)
+		}
+		if s := w.slaveOf(g); len(users) == 1 && !w.window[g.UUID] && (s == nil || s.Target != users[0]) {
+			w.t.Fatalf("%v has %s with no reservation", users[0], g.UUID)
+		}
+	}
+	for _, r := range w.runs {
+		for _, n := range r.born {
+			if r.alive && (!r.rules[n] || !r.nodes[n]) {
+				w.t.Fatalf("%v lost %s, which it was started with", r.target, n.Path)
+			}
+		}
+	}
+}
+
+// checkGrant holds that a GPU is reserved, and its rule on record, before it is given.
+func (w *world) checkGrant(r *run, n device.Node) {
+	for _, g := range w.gpus {
+		if s := w.slaveOf(g); g.Nodes[0] == n && !w.interrupted && (s == nil || s.Target != r.target) {
+			w.t.Fatalf("%v is given %s with no reservation", r.target, g.UUID)
+		}
+	}
+	state := w.stored()
+	grant := grantTo(&state, r.target)
+	if grant == nil || grant.Container.ID != r.ref.ID || !slices.Contains(giftNodes(grant.Gifts, isRule), n) {
+		w.t.Fatalf("%v is given %s before the ledger on disk says so", r.target, n.Path)
+	}
+}
+
+// checkExpiry holds that an eviction, which the daemon had time for, does not run out on a container with access.
+func (w *world) checkExpiry(s *slave) {
+	r := w.running(s.Target)
+	if r == nil || r.pod.terminating || w.healthySince.IsZero() || s.Deadline.Sub(w.healthySince) < 15*time.Second {
+		return
+	}
+	for _, g := range s.gpus {
+		if r.rules[g.Nodes[0]] && !r.native(g.Nodes[0]) {
+			w.t.Fatalf("the eviction of %s ran out with %s still granted", s.Name, g.UUID)
+		}
+	}
+}
+
+// checkAtRest holds that the kernel, the cluster and the disk agree, once nothing is down and nothing is pending.
+func (w *world) checkAtRest() {
+	state := w.stored()
+	if state.Rebuilding {
+		w.t.Fatalf("the ledger is still being rebuilt")
+	}
+	for _, a := range state.Attachments {
+		w.checkAttachment(a)
+	}
+	for _, s := range w.slaveList() {
+		if !slices.ContainsFunc(state.Attachments, func(a ledger.Attachment) bool { return a.SlavePod == s.Name }) {
+			w.t.Fatalf("slave pod %s has leaked", s.Name)
+		}
+	}
+	for _, grant := range state.Grants {
+		if !slices.Contains(attachments(state.Attachments).targets(), grant.Target) {
+			w.t.Fatalf("the record of a grant to %v has leaked", grant.Target)
+		}
+	}
+	for _, r := range where(w.runs, func(r *run) bool { return r.alive }) {
+		mine := where(attachments(state.Attachments), func(a ledger.Attachment) bool { return a.Target == r.target && a.Phase != ledger.Releasing })
+		due := union(where(where(mine, inPhase(ledger.Attached)), reserved).nodes(), mine.control())
+		for _, g := range w.gpus {
+			for _, n := range slices.Concat(g.Nodes, g.Control) {
+				if !r.native(n) && !slices.Contains(due, n) && (r.rules[n] || r.nodes[n] && !w.littered) {
+					w.t.Fatalf("%s has leaked into %v: rule %v, node %v, ledger %s", n.Path, r.target, r.rules[n], r.nodes[n], w.disk)
+				}
+			}
+		}
+	}
+	for _, p := range w.procs {
+		owner := w.ordinaryOwner(p.gpu)
+		if owner != nil && !p.run.native(p.gpu.Nodes[0]) && !p.immortal && !p.beside {
+			w.t.Fatalf("process %d still holds %s, which pod %s has", p.pid, p.gpu.UUID, owner.name)
+		}
+	}
+	for _, g := range w.gpus {
+		if s, users := w.slaveOf(g), w.users(g); len(users) == 0 || s != nil && s.Target == users[0] {
+			delete(w.window, g.UUID)
+		}
+		if s := w.slaveOf(g); w.ordinaryOwner(g) == nil && (s == nil || s.Evicted.IsZero()) &&
+			!slices.ContainsFunc(state.Attachments, func(a ledger.Attachment) bool { return a.GPU.UUID == g.UUID && a.Leave.OnBusy == ledger.Kill }) {
+			delete(w.mayKill, g.UUID)
+		}
+	}
+}
+
+func (w *world) checkAttachment(a ledger.Attachment) {
+	r, p := w.running(a.Target), w.pods[a.Target.Pod]
+	s := w.slaveOf(a.GPU)
+	switch {
+	case a.Phase == ledger.Releasing && a.Gang != "" && s != nil: // waits for the rest of its gang
+	case a.Phase == ledger.Revoking && len(w.users(a.GPU)) > 0: // waits for a holder
+	case a.Phase != ledger.Attached:
+		w.t.Fatalf("%s is stuck in phase %s", a.GPU.UUID, a.Phase)
+	case p == nil || p.uid != a.Target.PodUID || p.finished:
+		w.t.Fatalf("%s is still attached to a pod that has ended", a.GPU.UUID)
+	case !reserved(a) && w.cordoned: // cannot be reserved again
+	case s == nil || s.Name != a.SlavePod:
+		w.t.Fatalf("%s is attached and not reserved", a.GPU.UUID)
+	case r != nil && !r.blocked && !r.opens(a.GPU):
+		w.t.Fatalf("%v cannot open %s, which is attached", a.Target, a.GPU.UUID)
+	}
+}

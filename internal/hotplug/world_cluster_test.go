@@ -1,0 +1,137 @@
+package hotplug
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cri"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+// The world as Cluster, Pool, Runtime and the ledger's disk.
+
+func (w *world) Pod(_ context.Context, namespace, name string) (target.Pod, bool, error) {
+	found, err := ask(w, apiServer, func() target.Pod {
+		p := w.pods[name]
+		if p == nil || namespace != "ml" {
+			return target.Pod{}
+		}
+		return target.Pod{UID: p.uid, Node: nodeName, Local: true, Containers: p.containers, Grace: podGrace, Terminating: p.terminating, Finished: p.finished}
+	})
+	return found, found.UID != "", err
+}
+
+func (w *world) Offered(context.Context) ([]string, error) {
+	return ask(w, kubelet, func() []string { return uuids(w.gpus) })
+}
+
+func (w *world) Allocations(context.Context) (reserve.Allocations, error) {
+	return ask(w, kubelet, func() reserve.Allocations {
+		books := slices.Clone(w.finished)
+		for _, g := range w.gpus {
+			if s := w.slaveOf(g); s != nil {
+				books = append(books, reserve.Allocation{DeviceID: g.UUID, Namespace: kube.SlaveNamespace, Pod: s.Name})
+			} else if p := w.ordinaryOwner(g); p != nil {
+				books = append(books, reserve.Allocation{DeviceID: g.UUID, Namespace: "ml", Pod: p.name, Container: p.containers[0]})
+			}
+		}
+		return books
+	})
+}
+
+func (w *world) Slaves(context.Context) (map[string]reserve.Slave, error) {
+	return ask(w, apiServer, func() map[string]reserve.Slave {
+		slaves := map[string]reserve.Slave{}
+		for name, s := range w.slaves {
+			slaves[name] = s.Slave
+		}
+		return slaves
+	})
+}
+
+func (w *world) Changed() <-chan struct{} {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.changed
+}
+
+func (w *world) Reserve(_ context.Context, claim reserve.Claim, pods, gpusEach int) (made []reserve.Reservation, err error) {
+	for i := 0; i < pods && err == nil; i++ {
+		err = w.call(apiServer, func() error {
+			if w.cordoned {
+				return api.Errorf(api.ErrDenied, "the node is cordoned")
+			}
+			s := &slave{Slave: reserve.Slave{Name: fmt.Sprintf("slave-%04d", w.next()), Node: nodeName, Target: claim.Target, Gang: claim.Gang, Created: time.Now()}}
+			if free := w.free(); len(free) >= gpusEach {
+				s.Admitted, s.gpus = true, free[:gpusEach]
+			}
+			w.slaves[s.Name] = s
+			w.announce()
+			if made = append(made, reserve.Reservation{Slave: s.Name, DeviceIDs: uuids(s.gpus)}); !s.Admitted {
+				return api.Errorf(api.ErrInsufficient, "the slave pod is unschedulable")
+			}
+			return nil
+		})
+	}
+	if err == nil {
+		err = w.call(kubelet, func() error { return nil })
+	}
+	return made, err
+}
+
+func (w *world) Release(_ context.Context, names []string) error {
+	for _, name := range names {
+		if err := w.call(apiServer, func() error { delete(w.slaves, name); w.announce(); return nil }); err != nil {
+			return err
+		}
+	}
+	return w.call(kubelet, func() error { return nil })
+}
+
+type worldRuntime struct{ *world }
+
+func (w worldRuntime) Running(_ context.Context, t target.Target) (cri.Container, bool, error) {
+	c, err := ask(w.world, runtime, func() cri.Container {
+		r := w.running(t)
+		if r == nil {
+			return cri.Container{}
+		}
+		c := cri.Container{ID: r.ref.ID, PID: r.ref.PID, Privileged: r.pod.privileged}
+		for _, g := range r.pod.own {
+			c.Devices = append(c.Devices, device.Numbers(g.Nodes)...) // as with the legacy hook, no control nodes
+		}
+		return c
+	})
+	return c, c.ID != "", err
+}
+
+func (w *world) save(state ledger.State) error {
+	return w.call(disk, func() (err error) {
+		if err := state.Validate(); err != nil {
+			w.t.Fatalf("the daemon writes a ledger that it would refuse to read: %v", err)
+		}
+		w.disk, err = json.Marshal(state)
+		return err
+	})
+}
+
+func (w *world) record(e target.Event) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.events = append(w.events, e)
+}
+
+func uuids(gpus []device.GPU) (ids []string) {
+	for _, g := range gpus {
+		ids = append(ids, g.UUID)
+	}
+	return ids
+}

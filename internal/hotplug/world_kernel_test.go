@@ -1,0 +1,160 @@
+package hotplug
+
+import (
+	"context"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
+)
+
+// The world as Driver, Devices and Processes.
+
+func (w *world) Inventory() ([]device.GPU, error) {
+	return ask(w, driver, func() []device.GPU { return w.gpus })
+}
+
+func (w *world) Computing(string) ([]int, error) { return ask(w, driver, func() []int { return nil }) }
+
+func (w *world) runOf(id string) *run {
+	return find(w.runs, func(r *run) bool { return r.ref.ID == id })
+}
+
+// each is a call for each node, so that a fault can strike between two.
+func (w *world) each(part string, ref container.Ref, nodes []device.Node, effect func(*run, device.Node) error) error {
+	for _, n := range nodes {
+		if err := w.call(part, func() error { return effect(w.runOf(ref.ID), n) }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (w *world) Allowed(ref container.Ref, nodes []device.Node) ([]bool, error) {
+	return ask(w, kernel, func() (allowed []bool) {
+		for _, n := range nodes {
+			r := w.runOf(ref.ID)
+			allowed = append(allowed, r.alive && r.rules[n])
+		}
+		return allowed
+	})
+}
+
+func (w *world) Allow(ref container.Ref, nodes []device.Node) error {
+	return w.each(systemd, ref, nodes, func(r *run, n device.Node) error {
+		w.checkGrant(r, n)
+		r.rules[n] = true
+		return nil
+	})
+}
+
+func (w *world) Deny(ref container.Ref, nodes []device.Node) error {
+	return w.each(systemd, ref, nodes, func(r *run, n device.Node) error {
+		for _, g := range w.gpus {
+			if w.pouncing && g.Nodes[0] == n && r.alive {
+				w.hold(r.target, g, proc{})
+			}
+		}
+		delete(r.rules, n)
+		return nil
+	})
+}
+
+func (w *world) Nodes(ref container.Ref, nodes []device.Node) (states []devnode.State, err error) {
+	err = w.call(kernel, func() error {
+		r := w.runOf(ref.ID)
+		if !r.alive {
+			return container.ErrEnded
+		}
+		for _, n := range nodes {
+			states = append(states, map[bool]devnode.State{true: devnode.Usable, false: devnode.Absent}[r.nodes[n]])
+		}
+		return nil
+	})
+	return states, err
+}
+
+func (w *world) MakeNodes(ref container.Ref, nodes []device.Node) error {
+	return w.each(kernel, ref, nodes, func(r *run, n device.Node) error {
+		if r.blocked {
+			return api.Errorf(api.ErrUnsupported, "/dev is read-only")
+		}
+		r.nodes[n] = true
+		return nil
+	})
+}
+
+func (w *world) RemoveNodes(ref container.Ref, nodes []device.Node) error {
+	err := w.each(kernel, ref, nodes, func(r *run, n device.Node) error {
+		if r.blocked && r.alive {
+			return api.Errorf(api.ErrUnsupported, "/dev is read-only")
+		}
+		delete(r.nodes, n)
+		return nil
+	})
+	if err != nil {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.littered = true
+	}
+	return err
+}
+
+func (w *world) Locate(id string, _ int) (container.Ref, error) {
+	return ask(w, kernel, func() container.Ref { return w.runOf(id).ref })
+}
+
+func (w *world) Running(ref container.Ref) (bool, error) {
+	return ask(w, kernel, func() bool { return w.runOf(ref.ID).alive })
+}
+
+func (w *world) Wait(ctx context.Context, ref container.Ref) error {
+	for {
+		changed := w.Changed()
+		if alive, err := w.Running(ref); !alive {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-changed:
+		}
+	}
+}
+
+func (w *world) holding(ref container.Ref, gpus []container.Sought) []*proc {
+	return where(w.procs, func(p *proc) bool {
+		return p.run.pod == w.runOf(ref.ID).pod && !p.run.native(p.gpu.Nodes[0]) &&
+			slices.ContainsFunc(gpus, func(s container.Sought) bool { return s.UUID == p.gpu.UUID })
+	})
+}
+
+func (w *world) Holders(ref container.Ref, gpus []container.Sought) ([]api.Process, error) {
+	return ask(w, kernel, func() (holders []api.Process) {
+		for _, p := range w.holding(ref, gpus) {
+			holders = append(holders, api.Process{PID: p.pid, Command: "python", GPU: p.gpu.UUID, Foreign: p.beside || p.run.ref != ref})
+		}
+		return holders
+	})
+}
+
+func (w *world) Signal(ref container.Ref, gpus []container.Sought, sig syscall.Signal) error {
+	return w.call(kernel, func() error {
+		for _, p := range where(w.holding(ref, gpus), func(p *proc) bool { return !p.beside && p.run.ref == ref }) {
+			if !w.mayKill[p.gpu.UUID] {
+				w.t.Fatalf("process %d got %v, though nobody forced, evicted or took %s", p.pid, sig, p.gpu.UUID)
+			}
+			if sig == syscall.SIGTERM {
+				p.terminated = time.Now()
+			}
+			if !p.immortal && (!p.clings || sig == syscall.SIGKILL) {
+				w.procs = slices.DeleteFunc(w.procs, func(other *proc) bool { return other == p })
+			}
+		}
+		return nil
+	})
+}

@@ -1,0 +1,211 @@
+package hotplug
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+const (
+	nodeName = "node"
+	podGrace = 30 * time.Second
+)
+
+type failer interface {
+	Helper()
+	Fatalf(format string, args ...any)
+}
+
+// world is a node in miniature: the cluster, the kubelet, the kernel and the disk. It stands in for every leaf.
+type world struct {
+	t  failer
+	mu sync.Mutex
+
+	gpus    []device.GPU
+	pods    map[string]*pod
+	runs    []*run
+	procs   []*proc
+	slaves  map[string]*slave
+	changed chan struct{}
+	// finished is an ordinary pod that has ended, which an old kubelet still lists.
+	finished reserve.Allocations
+	cordoned bool
+	// firstDealt is the GPU at which the device plugin starts to look for a free one.
+	firstDealt int
+
+	disk   []byte
+	boot   int
+	serial int
+	events []target.Event
+	down   map[string]bool
+	fault  fault
+
+	// window has the GPUs whose reservation was taken from under a container that had them.
+	window map[string]bool
+	// mayKill has the GPUs whose holders someone has given cause to end.
+	mayKill map[string]bool
+	// pouncing has a process open each GPU at the worst moment, just before it is revoked.
+	pouncing bool
+	// interrupted says that the world changed under the present operation, which cannot know yet.
+	interrupted bool
+	// healthySince is when all parts came back for a rest, if one is on.
+	healthySince time.Time
+	// littered says that removing a node has failed, so that nodes may stay behind.
+	littered bool
+}
+
+type pod struct {
+	name, uid             string
+	containers            []string
+	privileged            bool
+	own                   []device.GPU
+	terminating, finished bool
+}
+
+// run is one run of a container.
+type run struct {
+	ref          container.Ref
+	target       target.Target
+	pod          *pod
+	alive        bool
+	rules, nodes map[device.Node]bool
+	// born has the devices that it was started with.
+	born []device.Node
+	// blocked says that the container has put something in the way of new nodes.
+	blocked bool
+}
+
+// proc is a process that holds a GPU.
+type proc struct {
+	pid                      int
+	run                      *run
+	gpu                      device.GPU
+	clings, immortal, beside bool
+	terminated               time.Time
+}
+
+type slave struct {
+	reserve.Slave
+	gpus []device.GPU
+}
+
+func newWorld(t failer) *world {
+	w := &world{
+		t: t, pods: map[string]*pod{}, slaves: map[string]*slave{}, changed: make(chan struct{}),
+		down: map[string]bool{}, window: map[string]bool{}, mayKill: map[string]bool{},
+	}
+	node := func(name string, major, minor int) device.Node {
+		return device.Node{Path: "/dev/" + name, Number: device.Number{Major: uint32(major), Minor: uint32(minor)}}
+	}
+	for i := range 4 {
+		w.gpus = append(w.gpus, device.GPU{
+			GPU:     api.GPU{UUID: fmt.Sprintf("GPU-aa%d00000-0000-4000-8000-000000000000", i), Index: i, Minor: 3 - i, BusID: fmt.Sprintf("00000000:1%d:00.0", i)},
+			Nodes:   []device.Node{node(fmt.Sprint("nvidia", 3-i), 195, 3-i)},
+			Control: []device.Node{node("nvidiactl", 195, 255), node("nvidia-uvm", 509, 0)},
+		})
+	}
+	return w
+}
+
+func (w *world) next() int {
+	w.serial++
+	return w.serial
+}
+
+func (p *pod) target(container string) target.Target {
+	return target.Target{Namespace: "ml", Pod: p.name, PodUID: p.uid, Container: container}
+}
+
+// native reports whether the container has a device by its own right.
+func (r *run) native(n device.Node) bool { return slices.Contains(r.born, n) }
+
+// opens reports whether a process in the container can use the GPU.
+func (r *run) opens(g device.GPU) bool {
+	return r != nil && r.alive && !slices.ContainsFunc(slices.Concat(g.Nodes, g.Control), func(n device.Node) bool { return !r.rules[n] || !r.nodes[n] })
+}
+
+func (w *world) running(t target.Target) *run {
+	return find(w.runs, func(r *run) bool { return r.alive && r.target == t })
+}
+
+func (w *world) gpu(uuid string) device.GPU {
+	return find(w.gpus, func(g device.GPU) bool { return g.UUID == uuid })
+}
+
+func (w *world) slaveList() []*slave { return values(w.slaves) }
+
+func (w *world) slaveOf(g device.GPU) *slave {
+	for _, s := range w.slaves {
+		if hasGPU(s.gpus, g) {
+			return s
+		}
+	}
+	return nil
+}
+
+func (w *world) ordinaryOwner(g device.GPU) *pod {
+	return find(values(w.pods), func(p *pod) bool { return !p.finished && hasGPU(p.own, g) })
+}
+
+func (w *world) free() []device.GPU {
+	return where(slices.Concat(w.gpus[w.firstDealt:], w.gpus[:w.firstDealt]), func(g device.GPU) bool {
+		return w.slaveOf(g) == nil && w.ordinaryOwner(g) == nil
+	})
+}
+
+// users returns the containers that can open the GPU, or hold it, by a grant.
+func (w *world) users(g device.GPU) (users []target.Target) {
+	for _, r := range w.runs {
+		held := slices.ContainsFunc(w.procs, func(p *proc) bool { return p.run == r && p.gpu.UUID == g.UUID })
+		if (held || r.alive && r.rules[g.Nodes[0]]) && !r.native(g.Nodes[0]) {
+			users = union(users, []target.Target{r.target})
+		}
+	}
+	return users
+}
+
+// stored returns the ledger as the next daemon would find it.
+func (w *world) stored() ledger.State {
+	if w.disk == nil {
+		return ledger.State{Version: ledger.Version, Rebuilding: true}
+	}
+	var state ledger.State
+	if err := json.Unmarshal(w.disk, &state); err != nil {
+		w.t.Fatalf("the stored ledger does not parse: %v", err)
+	}
+	return state
+}
+
+func (w *world) announce() {
+	close(w.changed)
+	w.changed = make(chan struct{})
+}
+
+func hasGPU(list []device.GPU, g device.GPU) bool {
+	return slices.ContainsFunc(list, func(other device.GPU) bool { return other.UUID == g.UUID })
+}
+
+func find[E any](list []E, match func(E) bool) (found E) {
+	if i := slices.IndexFunc(list, match); i >= 0 {
+		return list[i]
+	}
+	return found
+}
+
+// values is in a fixed order, so that a seed gives the same run.
+func values[V any](m map[string]V) (list []V) {
+	for _, key := range slices.Sorted(maps.Keys(m)) {
+		list = append(list, m[key])
+	}
+	return list
+}
