@@ -1,0 +1,109 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+// This file disturbs the node. What is not put right by the scenario is put right when it ends.
+
+const standIn = "/etc/nvml-standin/"
+
+// untilEnd returns undo, which runs at the latest when the scenario ends, and only once.
+func (s *scene) untilEnd(undo func()) func() {
+	once := sync.OnceFunc(undo)
+	s.Cleanup(once)
+	return once
+}
+
+func (s *scene) stop(unit string) (start func()) {
+	s.Helper()
+	s.Exec("systemctl", "stop", unit)
+	return s.untilEnd(func() { s.Exec("systemctl", "start", unit) })
+}
+
+func (s *scene) hang(unit string) (resume func()) {
+	s.Helper()
+	s.Signal(unit, "STOP")
+	return s.untilEnd(func() { s.Signal(unit, "CONT") })
+}
+
+// tellDriver replaces one of the stand-in driver's files.
+func (s *scene) tellDriver(file string, lines ...string) (undo func()) {
+	s.Helper()
+	s.WriteFile(standIn+file, strings.Join(lines, "\n")+"\n")
+	return s.untilEnd(func() { s.WriteFile(standIn+file, "") })
+}
+
+func (s *scene) daemonPID() string {
+	s.Helper()
+	return s.Exec("systemctl", "show", "--property", "MainPID", "--value", testnode.Daemon)
+}
+
+// killDaemon returns once systemd has started the next one.
+func (s *scene) killDaemon() {
+	s.Helper()
+	pid := s.daemonPID()
+	s.Exec("sh", "-c", "kill -9 "+pid)
+	s.awaitDaemonAfter(pid)
+}
+
+func (s *scene) awaitDaemonAfter(pid string) {
+	s.Helper()
+	s.Await("systemd has restarted the daemon", func() error {
+		if _, err := os.Stat(s.Path("/proc/" + pid)); err == nil {
+			return errors.New("the old one is still there")
+		}
+		_, err := s.list()
+		return err
+	})
+}
+
+// kill ends a process of the node, and waits until it has gone.
+func (s *scene) kill(pid int) {
+	s.Helper()
+	s.Sh(`kill -9 "$1"`, strconv.Itoa(pid))
+	s.awaitEnd(pid)
+}
+
+func (s *scene) awaitEnd(pid int) {
+	s.Helper()
+	s.Await(fmt.Sprintf("process %d has ended", pid), func() error {
+		if s.Alive(pid) {
+			return errors.New("it lives")
+		}
+		return nil
+	})
+}
+
+// awaitService waits until a container can be given GPUs again, takes them back, and returns how long it waited.
+func (s *scene) awaitService(c testnode.Container, gpus int) time.Duration {
+	s.Helper()
+	var answer testnode.Answer
+	took := s.Await("an attach works again", func() error {
+		var node corev1.Node
+		if err := s.API(http.MethodGet, "/api/v1/nodes/"+s.Node.Name, nil, &node); err != nil {
+			return err
+		}
+		if offered := node.Status.Allocatable[testnode.GPUResource]; offered.Value() != int64(s.GPUs) || len(node.Spec.Taints) > 0 {
+			return fmt.Errorf("the node offers %d GPUs, and has the taints %v", offered.Value(), node.Spec.Taints)
+		}
+		if answer = s.Ctl("attach", c.Target(), count(gpus)); answer.Error != nil {
+			return answer.Error
+		}
+		return nil
+	})
+	s.wantAccess(c, answer.Attachments...)
+	s.detach(c)
+	return took
+}

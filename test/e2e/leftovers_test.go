@@ -1,0 +1,80 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+// checkNothingIsLeft runs after every scenario, while its pods are still there.
+func (s *scene) checkNothingIsLeft() {
+	s.must(s.books())
+	for _, c := range s.Containers() {
+		i := slices.IndexFunc(s.created, func(pod *corev1.Pod) bool { return string(pod.UID) == c.PodUID })
+		if i < 0 {
+			continue
+		}
+		err := s.thawed(c)
+		if spec := s.created[i].Spec.Containers[0]; spec.SecurityContext == nil && spec.Resources.Limits.Name(testnode.GPUResource, "").IsZero() {
+			err = errors.Join(err, s.granted(c), s.forgottenBySystemd(c))
+		}
+		if s.Alive(c.PID) { // it may have been on its way out
+			s.must(err)
+		}
+	}
+	if dev := s.nodeDev(); dev != s.stage.dev {
+		s.Errorf("the node's own /dev changed from\n%s\nto\n%s", s.stage.dev, dev)
+	}
+}
+
+// forgottenBySystemd fails if the next daemon-reload would grant a GPU.
+func (s *scene) forgottenBySystemd(c testnode.Container) error {
+	if s.Driver != "systemd" {
+		return nil
+	}
+	list := s.Exec("systemctl", "show", "--property", "DeviceAllow", scopeOf(c))
+	if !strings.Contains(list, "/dev/char/1:3 ") || strings.Contains(list, "/dev/char/195:") {
+		return fmt.Errorf("want /dev/null and no GPU in the scope of %s, got:\n%s", c.Target(), list)
+	}
+	return nil
+}
+
+func (s *scene) nodeDev() string { return s.Sh(`stat --format '%n %F %t:%T %a %u' /dev/nvidia*`) }
+
+// removePods also clears what a failed scenario left attached.
+func (s *scene) removePods() {
+	for _, pod := range s.created {
+		s.ForceDeletePod(pod.Namespace, pod.Name)
+	}
+	s.Await("the scenario's pods have no GPU", func() error {
+		allocations, err := s.Allocations()
+		for uuid := range allocations {
+			if r := s.stage.resident; r == nil || uuid != r.attachment.GPU.UUID {
+				return fmt.Errorf("%v still has %s", allocations[uuid], uuid)
+			}
+		}
+		return errors.Join(err, s.books())
+	})
+}
+
+func (s *scene) checkResident() {
+	if r := s.stage.resident; r != nil {
+		s.wantAlive(r.holder)
+		s.wantAccess(r.Container, r.attachment)
+	}
+}
+
+func (s *scene) checkJournal() {
+	from := s.stage.journalRead
+	s.stage.journalRead = time.Now()
+	if journal := s.Journal(from); regexp.MustCompile(`panic|DATA RACE|fatal error|code=dumped`).MatchString(journal) {
+		s.Errorf("the daemon crashed or raced:\n%s", journal)
+	}
+}

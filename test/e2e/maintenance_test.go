@@ -1,0 +1,124 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+func detachAllEmptiesTheNode(s *scene) {
+	idle, busy := s.pod("idle"), s.pod("busy")
+	gang, a := s.attach(idle, count(2), "--gang"), s.attach(busy)[0]
+	h := s.hold(busy, "hold", device(a))
+	all := append(gang, a)
+
+	s.wantError(s.Ctl("detach", "--all"), api.ErrBusy)
+	s.must(s.books(all...))
+	s.must(equal("detached", uuids(s.ctl("detach", "--all", "--force").Attachments), uuids(all)))
+	s.wantEnded(h)
+	s.wantOnly(idle)
+	s.wantOnly(busy)
+}
+
+func driverUpgradeEvictsOnlySlavePods(s *scene) {
+	c := s.pod("target")
+	a := s.attach(c)[0]
+	h := s.hold(c, "hold", device(a))
+	s.awaitSlaveRunning(a)
+
+	uncordon := s.cordon()
+	s.wantError(s.Ctl("attach", c.Target()), api.ErrDenied, "kubectl uncordon")
+	s.wantOnly(c, a)
+	s.drain("--pod-selector", "gpuhotplug.io/node")
+	s.wantEnded(h)
+	s.awaitOnly(c)
+
+	uncordon()
+	s.awaitService(c, 1)
+}
+
+func drainNeedsNoForce(s *scene) {
+	var node corev1.Node
+	s.must(s.API(http.MethodGet, "/api/v1/nodes/"+s.Node.Name, nil, &node))
+	c := s.pod("target", func(pod *corev1.Pod) { // without a controller, the target itself would need --force
+		pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID, Controller: new(true)}}
+	})
+	got := s.attach(c, count(2))
+	s.hold(c, "hold", device(got[0]))
+	s.awaitSlaveRunning(got[0])
+
+	uncordon := s.cordon()
+	s.drain()
+	s.awaitAllFree()
+	uncordon()
+}
+
+func (s *scene) cordon() (uncordon func()) {
+	s.Helper()
+	s.Exec("kubectl", "cordon", s.Node.Name)
+	return s.untilEnd(func() { s.Exec("kubectl", "uncordon", s.Node.Name) })
+}
+
+func (s *scene) drain(flags ...string) {
+	s.Helper()
+	start := time.Now()
+	// A slave pod's own grace period is longer than this: the daemon has to cut it short.
+	s.Exec(append([]string{"kubectl", "drain", s.Node.Name, "--timeout", "50s"}, flags...)...)
+	s.measured("drain", time.Since(start))
+}
+
+func rebootReleasesEverything(s *scene) {
+	old := s.pod("target")
+	got := slices.Concat(s.attach(old), s.attach(old, count(2), "--gang"))
+	s.awaitSlaveRunning(got[0])
+	s.checkJournal() // it does not outlive the reboot
+
+	s.Reboot()
+	s.measured("free after the node is ready", s.awaitAllFree())
+	c := s.container(old, old.Name)
+	s.wantOnly(c)
+	for _, a := range got {
+		s.awaitEvent(c, "GPUDetached", a.GPU.UUID+" is back with the scheduler: the node has rebooted")
+	}
+	s.awaitService(c, s.GPUs)
+}
+
+// The kubelet is told that memory is always short, so it evicts one pod after the other.
+func memoryPressureEvictsTheTargetFirst(s *scene) {
+	const config = "/etc/kubernetes/kubelet.yaml"
+	c := s.pod("target", func(pod *corev1.Pod) { // Guaranteed, like the slave pod, and further below its request
+		pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{
+			corev1.ResourceCPU: resource.MustParse("500m"), corev1.ResourceMemory: resource.MustParse("256Mi"),
+		}
+	})
+	a := s.attach(c)[0]
+	s.awaitSlaveRunning(a)
+
+	s.Sh(`sed -i.saved 's/memory.available: "0%"/memory.available: "1Pi"/' "$1"; systemctl restart kubelet`, config)
+	relieve := s.untilEnd(func() { s.Sh(`mv "$1.saved" "$1"; systemctl restart kubelet`, config) })
+	s.Await("the target is evicted", func() error {
+		slave, err := s.Pod(testnode.SlaveNamespace, a.SlavePod)
+		if !s.Alive(c.PID) {
+			return nil
+		}
+		if err != nil || slave.Status.Phase != corev1.PodRunning || slices.ContainsFunc(slave.Status.Conditions, func(c corev1.PodCondition) bool {
+			return c.Type == corev1.DisruptionTarget
+		}) {
+			s.Fatalf("the slave pod went first: %v", errors.Join(err, fmt.Errorf("%+v", slave.Status)))
+		}
+		return errors.New("it runs")
+	})
+	s.awaitPodStatus(c.Namespace, c.Pod, "was evicted", func(status corev1.PodStatus) bool { return status.Reason == "Evicted" })
+	s.awaitAllFree()
+	relieve()
+	s.awaitService(s.pod("next"), 1)
+}

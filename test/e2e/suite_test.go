@@ -1,0 +1,137 @@
+// Package e2e tests the installed deb on throw-away nodes. This file says which scenario runs on which node.
+package e2e
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+// onEveryNode is what the cgroup driver can change.
+func onEveryNode() []scenario {
+	return []scenario{
+		attachOpensExactlyTheNamedGPUs,
+		detachClosesEveryWayIn,
+		everyGPUComesAndGoesTwentyTimes,
+		ownGPUIsKept,
+		controlNodesComeFirstAndGoLast,
+		accessSurvivesDaemonReload,
+		privilegedContainerGetsAWarning,
+	}
+}
+
+// onBothVersions is what the cgroup version can change, and the rest of the main job.
+func onBothVersions() []scenario {
+	return []scenario{
+		shortageNamesWhoHasTheRest,
+		failurePartWayUndoesEverything,
+		quotaDoesNotStandInTheWay,
+		eachMistakeHasItsKind,
+
+		killDuringAttach,
+		killDuringDetach,
+		killDuringGracePeriod,
+		recoveryOfUnforcedDetachKillsNothing,
+		stoppedDaemonLeavesWorkloadsAlone,
+		restartedContainerGetsItsGPUsBack,
+		deletedPodFreesItsGPUs,
+		evictedSlavePodReclaimsTheGPU,
+		forceDeletedSlavePodIsReplaced,
+		unreservedGPUIsRevokedButHoldersLive,
+		holdersEndOnceARivalHasTheGPU,
+		accessSurvivesRuntimeRestart,
+		lostNodeAndGrantAreRepaired,
+		badLedgerIsRebuilt,
+
+		busyGPUListsItsHolders,
+		forceEndsOnlyHoldersOfThatGPU,
+		forceKillsAfterTheGracePeriod,
+		hidingHoldersAreFound,
+		holderInASidecarKeepsTheReservation,
+		holderThatIsPID1IsWarnedOf,
+
+		obstacleInDevFailsCleanly,
+		swappingDuringTheCallReachesNothingOutside,
+		fullOrReadOnlyDevFailsCleanly,
+		failedCleanUpKeepsNoGPU,
+		reusedPIDIsNotTheContainer,
+	}
+}
+
+func TestV2Systemd(t *testing.T) {
+	plan{
+		flavour: testnode.Flavour{Cgroup: "v2", Driver: "systemd"},
+		shared: slices.Concat(onEveryNode(), onBothVersions(), []scenario{
+			gangLeavesAsAWhole,
+			detachTakesEveryKindOfSelector,
+			annotationNamesTheDefaultContainer,
+			tablesShowWhoHasWhat,
+			statusAndVersionNameThePackage,
+			adminKubeconfigIsRefused,
+			upgradeLeavesWorkloadsAlone,
+			secondDaemonExits,
+			socketAnswersBadLinesAndGoesOn,
+			processNamesAreEscaped,
+
+			killWhileWaitingForTheScheduler,
+			finishedPodFreesItsGPUs,
+			podOfTheSameNameInheritsNothing,
+			terminatingPodKeepsItsGPUs,
+			failedSlavePodIsReplaced,
+			newerLedgerIsRefusedUntouched,
+			fullDiskChangesNothing,
+			oneOfTwoRacingRequestsWins,
+			requestRacesAnOrdinaryPod,
+			abandonedRequestHappensOnce,
+			retryHappensOnceAcrossARestart,
+
+			accessSurvivesDevicePluginRestart,
+			apiServerHangs,
+			kubeletHangs,
+			runtimeHangs,
+			runtimeIsDown,
+			apiServerIsDown,
+			slavePodStaysForMinutes,
+		}),
+		alone: []scenario{
+			detachAllEmptiesTheNode,
+			driverUpgradeEvictsOnlySlavePods,
+			drainNeedsNoForce,
+			rebootReleasesEverything,
+		},
+	}.run(t)
+}
+
+// The node's cgroup v2 has no controllers, so a kubelet restart, a resize and memory pressure are staged here.
+func TestV1Systemd(t *testing.T) {
+	plan{
+		flavour:      testnode.Flavour{Cgroup: "v1", Driver: "systemd"},
+		raceDetector: true,
+		shared: slices.Concat(onEveryNode(), onBothVersions(), []scenario{
+			killWhileTheContainerIsFrozen,
+			holderThatWillNotDieKeepsTheReservation,
+			oneOfTwoRacingRequestsWins,
+			accessSurvivesResize,
+			accessSurvivesKubeletRestart,
+			kubeletIsDown,
+			slavePodStaysForMinutes,
+		}),
+		alone: []scenario{
+			memoryPressureEvictsTheTargetFirst,
+			rebootReleasesEverything,
+		},
+	}.run(t)
+}
+
+func TestV2Cgroupfs(t *testing.T) {
+	plan{
+		flavour:     testnode.Flavour{Cgroup: "v2", Driver: "cgroupfs"},
+		beforeSetup: daemonWaitsForSetup,
+		shared:      onEveryNode(),
+	}.run(t)
+}
+
+func TestV1Cgroupfs(t *testing.T) {
+	plan{flavour: testnode.Flavour{Cgroup: "v1", Driver: "cgroupfs"}, shared: onEveryNode()}.run(t)
+}
