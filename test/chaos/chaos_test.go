@@ -1,0 +1,194 @@
+// Package chaos runs random operations and faults against the test node, while an independent checker watches.
+package chaos
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+const (
+	gpus      = 4
+	operators = 2
+	// faultsPerRest is how many faults there are between two checks for leaks.
+	faultsPerRest = 10
+)
+
+func notebooks() []string { return []string{"a", "b", "c"} }
+
+// TestChaos runs for CHAOS_TIME, half of it on each cgroup version. CHAOS_SEED repeats the choices, not their timing.
+func TestChaos(t *testing.T) {
+	duration, err := time.ParseDuration(cmp.Or(os.Getenv("CHAOS_TIME"), "40s"))
+	if err != nil {
+		t.Fatalf("CHAOS_TIME: %v: write it like 20m", err)
+	}
+	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("CHAOS_SEED"), strconv.FormatUint(rand.Uint64(), 10)), 10, 64)
+	if err != nil {
+		t.Fatalf("CHAOS_SEED: %v: give a whole number", err)
+	}
+	t.Logf("CHAOS_SEED=%d", seed)
+	for i, cgroup := range []string{"v2", "v1"} {
+		t.Run(cgroup, func(t *testing.T) {
+			n := testnode.Start(t, testnode.Flavour{Cgroup: cgroup, GPUs: gpus})
+			r := &run{T: t, node: n, checker: &checker{node: n}, random: rand.New(rand.NewPCG(seed, uint64(i))), counts: map[string]int{}}
+			r.play(duration / 2)
+		})
+	}
+}
+
+// run is the chaos on one node. Faults come one at a time, from the test's goroutine.
+type run struct {
+	*testing.T
+	node    *testnode.Node
+	checker *checker
+	random  *rand.Rand
+	// operating is held for reading by each operation, and for writing during a rest.
+	operating sync.RWMutex
+
+	mu     sync.Mutex
+	counts map[string]int
+	// longestWindow is the longest that a GPU was in use after its slave pod was force-deleted.
+	longestWindow time.Duration
+}
+
+func (r *run) play(duration time.Duration) {
+	start := time.Now()
+	for _, name := range notebooks() {
+		r.node.RunPod(notebook(name))
+	}
+	r.showThatTheCheckerCanFail()
+
+	ctx, stop := context.WithTimeout(r.Context(), duration)
+	var actors sync.WaitGroup
+	defer actors.Wait()
+	defer stop()
+	actors.Go(func() { r.watch(ctx) })
+	for range operators {
+		random := rand.New(rand.NewPCG(r.random.Uint64(), 0))
+		actors.Go(func() { r.operate(ctx, random) })
+	}
+	for faults := 1; ctx.Err() == nil && !r.Failed(); faults++ {
+		r.strike()
+		if faults%faultsPerRest == 0 {
+			r.rest()
+		}
+		pause(ctx, r.random, 2*time.Second)
+	}
+	stop()
+	actors.Wait()
+
+	r.rest()
+	r.node.Exec("gpuhotplugctl", "detach", "--all", "--force", "--grace", "0s")
+	if s := r.rest(); len(s.books)+len(s.opens)+len(s.holds) > 0 {
+		r.Errorf("an emptied node still has %+v", s)
+	}
+	if crash := regexp.MustCompile(`(?m)^.*(panic|fatal error).*$`).FindString(r.node.Journal(start)); crash != "" {
+		r.Errorf("the daemon crashed: %s", crash)
+	}
+	r.report()
+}
+
+func notebook(name string) *corev1.Pod {
+	return testnode.NewPod(name, testnode.WithShell, func(pod *corev1.Pod) { pod.Spec.TerminationGracePeriodSeconds = new(int64(2)) })
+}
+
+// showThatTheCheckerCanFail removes a reservation while the daemon is stopped.
+func (r *run) showThatTheCheckerCanFail() {
+	r.node.Exec("gpuhotplugctl", "attach", "a")
+	r.node.Exec("systemctl", "stop", testnode.Daemon)
+	r.node.ForceDeletePod(testnode.SlaveNamespace, r.node.SlavePods()[0].Name)
+	r.node.Await("the checker sees a GPU without a reservation", func() error {
+		if _, broken, err := r.checker.check(); len(broken) == 0 {
+			return fmt.Errorf("it sees nothing wrong (error %w)", err)
+		}
+		return nil
+	})
+	r.node.Exec("systemctl", "start", testnode.Daemon)
+	r.awaitCovered()
+}
+
+func (r *run) watch(ctx context.Context) {
+	for random := rand.New(rand.NewPCG(0, 0)); pause(ctx, random, 600*time.Millisecond); {
+		s, broken, err := r.checker.check()
+		if err != nil {
+			r.count("snapshots that could not be taken")
+			continue
+		}
+		r.count("snapshots")
+		if len(s.opens) > 0 {
+			r.count("snapshots with a GPU attached")
+		}
+		for _, violation := range broken {
+			r.Errorf("VIOLATION at %s: %s", time.Now().Format(time.StampMilli), violation)
+		}
+	}
+}
+
+// rest stops the operators, and waits until every reservation is in use and every use is reserved.
+func (r *run) rest() (s snapshot) {
+	r.operating.Lock()
+	defer r.operating.Unlock()
+	r.node.AwaitReady()
+	r.node.Await("nothing is leaked", func() (err error) {
+		var broken []string
+		if s, broken, err = r.checker.check(); len(broken) > 0 {
+			r.Fatalf("VIOLATION at rest: %q", broken)
+		}
+		return cmp.Or(err, s.leaks())
+	})
+	r.count("rests without a leak")
+	return s
+}
+
+func (r *run) awaitCovered() time.Duration {
+	return r.node.Await("every GPU in use is reserved", func() error {
+		s, _, err := r.checker.check()
+		for gpu := 0; gpu < gpus && err == nil; gpu++ {
+			if !s.covered(gpu) {
+				err = fmt.Errorf("%v has GPU %d", s.users(gpu), gpu)
+			}
+		}
+		return err
+	})
+}
+
+func (r *run) count(what string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.counts[what]++
+}
+
+func (r *run) report() {
+	var table strings.Builder
+	for _, what := range slices.Sorted(maps.Keys(r.counts)) {
+		fmt.Fprintf(&table, "%6d  %s\n", r.counts[what], what)
+	}
+	r.Logf("longest use without a reservation after a force-delete: %v\n%s", r.longestWindow.Round(10*time.Millisecond), &table)
+	if r.counts["snapshots with a GPU attached"] == 0 {
+		r.Error("the checker never saw an attached GPU")
+	}
+}
+
+// pause waits for a random time up to limit, and reports false once ctx has ended.
+func pause(ctx context.Context, random *rand.Rand, limit time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(time.Duration(random.Int64N(int64(limit)))):
+		return true
+	}
+}
