@@ -1,0 +1,37 @@
+package testenv
+
+import (
+	"net"
+	"os"
+	"path/filepath"
+	"testing"
+)
+
+// SocketDir returns a folder whose path is short enough for a Unix socket, which that of t.TempDir may not be.
+func SocketDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "socket")
+	Must(t, err)
+	t.Cleanup(func() { Must(t, os.RemoveAll(dir)) })
+	return dir
+}
+
+// GRPCServer is what [Serve] needs of a *grpc.Server.
+type GRPCServer interface {
+	Serve(net.Listener) error
+	Stop()
+}
+
+// Serve runs a server on a Unix socket until the test ends.
+func Serve(t testing.TB, server GRPCServer, socket string) {
+	t.Helper()
+	Must(t, os.MkdirAll(filepath.Dir(socket), 0o700))
+	listener, err := net.Listen("unix", socket)
+	Must(t, err)
+	done := make(chan error)
+	go func() { done <- server.Serve(listener) }()
+	t.Cleanup(func() {
+		server.Stop()
+		<-done
+	})
+}
