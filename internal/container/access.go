@@ -1,6 +1,7 @@
 package container
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -71,7 +72,7 @@ func (h *Host) eachNode(ref Ref, nodes []device.Node, do func(*devnode.Dev, devi
 }
 
 func (h *Host) inDev(ref Ref, work func(*devnode.Dev) error) error {
-	return boundedErr(h, ref, "/dev", func(context.Context) error {
+	return boundedErr(h, ref, "/dev", callLimit, func(ctx context.Context) error {
 		init, err := h.openInit(ref)
 		if err != nil {
 			return err
@@ -86,7 +87,8 @@ func (h *Host) inDev(ref Ref, work func(*devnode.Dev) error) error {
 		if exited(init.Fd()) {
 			return ErrEnded
 		}
-		if err != nil {
+		// After a stall the caller has moved on, and may have undone this work already.
+		if err = cmp.Or(err, ctx.Err()); err != nil {
 			return err
 		}
 		return work(dev)

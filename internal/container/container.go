@@ -3,6 +3,7 @@
 package container
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,7 +17,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/stall"
 )
 
-// callLimit bounds every call. A container can make the kernel wait on it, through FUSE for one.
+// callLimit bounds every call but a search. A container can make the kernel wait on it, through FUSE for one.
 const callLimit = 10 * time.Second
 
 // ErrEnded means that the container's first process has exited.
@@ -71,19 +72,22 @@ func (h *Host) Wait(ctx context.Context, ref Ref) error {
 		return err
 	}
 	defer init.Close()
-	defer context.AfterFunc(ctx, func() { init.Close() })()
+	// A deadline in the past ends the read, and leaves closing to this goroutine.
+	defer context.AfterFunc(ctx, func() { _ = init.SetReadDeadline(time.Unix(1, 0)) })()
 	conn, err := init.SyscallConn()
 	if err != nil {
 		return err
 	}
-	return conn.Read(exited)
+	if err := conn.Read(exited); err != nil {
+		return cmp.Or(ctx.Err(), err)
+	}
+	return nil
 }
 
 // openInit returns a pidfd of the container's first process.
 func (h *Host) openInit(ref Ref) (*os.File, error) {
 	fd, err := unix.PidfdOpen(ref.PID, 0)
-	// The last two mean that the number now belongs to a thread.
-	if errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
+	if noProcess(err) {
 		return nil, ErrEnded
 	} else if err != nil {
 		return nil, fmt.Errorf("open process %d, which needs Linux 5.3: %w", ref.PID, err)
@@ -101,6 +105,11 @@ func (h *Host) openInit(ref Ref) (*os.File, error) {
 	return os.NewFile(uintptr(fd), "pidfd"), nil
 }
 
+// noProcess reads an error of pidfd_open. The last two mean that the number now belongs to a thread.
+func noProcess(err error) bool {
+	return errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT)
+}
+
 func exited(pidfd uintptr) bool {
 	for {
 		ready, err := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 0)
@@ -110,17 +119,17 @@ func exited(pidfd uintptr) bool {
 	}
 }
 
-// bounded runs call within callLimit. Each part of a container has its own key,
+// bounded runs call within limit. Each part of a container has its own key,
 // so that one which hangs its /dev cannot keep its grant or its processes by that.
-func bounded[T any](h *Host, ref Ref, part string, call func(context.Context) (T, error)) (T, error) {
-	value, err := stall.Do(&h.guard, ref.ID+part, callLimit, call)
+func bounded[T any](h *Host, ref Ref, part string, limit time.Duration, call func(context.Context) (T, error)) (T, error) {
+	value, err := stall.Do(&h.guard, ref.ID+part, limit, call)
 	if errors.Is(err, stall.ErrStalled) {
 		err = api.Errorf(api.ErrUnavailable, "work on the %s of container %.12s: %w: look for a hung mount or process in it, then retry", part, ref.ID, err)
 	}
 	return value, err
 }
 
-func boundedErr(h *Host, ref Ref, part string, call func(context.Context) error) error {
-	_, err := bounded(h, ref, part, func(ctx context.Context) (struct{}, error) { return struct{}{}, call(ctx) })
+func boundedErr(h *Host, ref Ref, part string, limit time.Duration, call func(context.Context) error) error {
+	_, err := bounded(h, ref, part, limit, func(ctx context.Context) (struct{}, error) { return struct{}{}, call(ctx) })
 	return err
 }

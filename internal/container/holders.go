@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -12,11 +13,10 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
-	"github.com/gpuhotplug/gpuhotplug/internal/holder"
 )
 
-// settleRounds is how often we look at newly forked processes before we freeze them to get a whole picture.
-const settleRounds = 4
+// podName matches the cgroup that the kubelet makes for a pod, under either driver.
+var podName = regexp.MustCompile(`pod[0-9a-f_-]{32,36}(\.slice)?$`)
 
 // Sought is a GPU whose holders are looked for.
 type Sought struct {
@@ -28,30 +28,63 @@ type Sought struct {
 
 // Holders returns the processes that hold the GPUs by the container's grant.
 // It looks in the whole pod, since a descriptor can be passed to a sidecar, and also after the container has ended.
+// A process that keeps us from looking into it counts as a holder.
 func (h *Host) Holders(ref Ref, gpus []Sought) ([]api.Process, error) {
 	own := h.cgroups.Group(ref.Cgroup)
-	return bounded(h, ref, "processes", func(ctx context.Context) ([]api.Process, error) {
-		found, settled, err := search(own.Parent(), own, gpus)
-		if err == nil && !settled {
-			err = own.Parent().WhileFrozen(ctx, func() (err error) {
-				found, settled, err = search(own.Parent(), own, gpus)
+	pod := podOf(own)
+	return bounded(h, ref, "processes", searchCallLimit, func(ctx context.Context) (found []api.Process, err error) {
+		s := h.newSearch(own, gpus)
+		found, settled, err := s.within(pod)
+		if err == nil && !settled && !s.overdue() {
+			err = frozenIfPossible(ctx, pod, func() (err error) {
+				found, settled, err = s.within(pod)
 				return err
 			})
 		}
-		if err == nil && !settled && len(found) == 0 {
-			err = api.Errorf(api.ErrUnavailable, "the pod starts processes faster than they can be checked for GPUs: retry")
+		if err == nil && !settled && !allHeld(gpus, found) {
+			return nil, api.Errorf(api.ErrUnavailable, "the pod has more processes, or starts them faster, than can be checked for GPUs: retry, or delete the pod")
 		}
 		return found, err
 	})
+}
+
+// podOf returns the pod's cgroup, or the container's where there is none. Without cgroupsPerQOS, or with a runtime
+// on another cgroup driver than the kubelet, the parent has other pods and the node's services in it.
+func podOf(own cgroup.Group) cgroup.Group {
+	if podName.MatchString(own.Parent().Path) {
+		return own.Parent()
+	}
+	return own
+}
+
+// allHeld reports whether each GPU has a holder, so that none would be let go on an incomplete search.
+func allHeld(gpus []Sought, found []api.Process) bool {
+	return !slices.ContainsFunc(gpus, func(gpu Sought) bool {
+		return !slices.ContainsFunc(found, func(p api.Process) bool { return p.GPU == gpu.UUID })
+	})
+}
+
+// frozenIfPossible runs work also when g cannot be frozen, as with a full /run: that must not pin a GPU.
+func frozenIfPossible(ctx context.Context, g cgroup.Group, work func() error) error {
+	ran := false
+	err := g.WhileFrozen(ctx, func() error {
+		ran = true
+		return work()
+	})
+	if !ran {
+		return work()
+	}
+	return err
 }
 
 // Signal sends sig to the container's own processes that hold the GPUs.
 // They are frozen meanwhile, so that none gets away by forking.
 func (h *Host) Signal(ref Ref, gpus []Sought, sig unix.Signal) error {
 	own := h.cgroups.Group(ref.Cgroup)
-	return boundedErr(h, ref, "processes", func(ctx context.Context) error {
-		return own.WhileFrozen(ctx, func() error {
-			found, _, err := search(own, own, gpus)
+	return boundedErr(h, ref, "processes", searchCallLimit, func(ctx context.Context) error {
+		s := h.newSearch(own, gpus)
+		return frozenIfPossible(ctx, own, func() error {
+			found, _, err := s.within(own)
 			if err != nil {
 				return err
 			}
@@ -73,7 +106,7 @@ func signal(ctx context.Context, own cgroup.Group, processes []api.Process, sig 
 			continue
 		}
 		fd, err := unix.PidfdOpen(p.PID, 0)
-		if errors.Is(err, unix.ESRCH) {
+		if noProcess(err) {
 			continue
 		} else if err != nil {
 			return fmt.Errorf("open process %d: %w", p.PID, err)
@@ -93,65 +126,4 @@ func signal(ctx context.Context, own cgroup.Group, processes []api.Process, sig 
 		}
 	}
 	return err
-}
-
-// search looks at every process within a cgroup. It is settled once a listing shows none that it has not seen:
-// until then, a holder may have handed its descriptor to a child and gone.
-func search(within, own cgroup.Group, gpus []Sought) (found []api.Process, settled bool, err error) {
-	var numbers []device.Number
-	for _, gpu := range gpus {
-		numbers = append(numbers, device.Numbers(gpu.Nodes)...)
-	}
-	scanner := holder.NewScanner(numbers)
-	seen := map[int]bool{}
-	for round := 0; round < settleRounds && !settled; round++ {
-		procs, err := within.Procs()
-		if err != nil {
-			return nil, false, err
-		}
-		settled = true
-		for pid, group := range procs {
-			if seen[pid] {
-				continue
-			}
-			seen[pid], settled = true, false
-			holds, err := examine(scanner, pid, group, !own.Contains(group), gpus)
-			if err != nil {
-				return nil, false, err
-			}
-			found = append(found, holds...)
-		}
-	}
-	slices.SortStableFunc(found, func(a, b api.Process) int { return cmp.Compare(a.PID, b.PID) })
-	return found, settled, nil
-}
-
-// examine returns an entry for each GPU that one process holds.
-func examine(scanner *holder.Scanner, pid int, group cgroup.Group, foreign bool, gpus []Sought) ([]api.Process, error) {
-	held, err := scanner.Held(pid)
-	if err != nil {
-		return nil, err
-	}
-	var holds []api.Process
-	for _, gpu := range gpus {
-		numbers := device.Numbers(gpu.Nodes)
-		computing := slices.Contains(gpu.Computing, pid)
-		if !computing && !slices.ContainsFunc(numbers, func(d device.Number) bool { return slices.Contains(held, d) }) {
-			continue
-		}
-		if foreign {
-			// A privileged sidecar, say, has the GPU by its own right and not by our grant.
-			allowed, err := group.Allowed(numbers)
-			if err != nil {
-				return nil, err
-			}
-			if !slices.Contains(allowed, false) {
-				continue
-			}
-		}
-		p := api.Process{PID: pid, GPU: gpu.UUID, Computing: computing, Foreign: foreign}
-		p.ContainerPID, p.Command = holder.Describe(pid)
-		holds = append(holds, p)
-	}
-	return holds, nil
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -24,12 +25,12 @@ const (
 type Scanner struct {
 	devices []device.Number
 	// mapped remembers what a mapped file is, since the processes of a container map much the same ones.
-	mapped map[mappedFile]device.Number
+	mapped sync.Map // mappedFile to device.Number
 }
 
-// NewScanner returns a scanner for one look at a set of processes.
+// NewScanner returns a scanner for one look at a set of processes. It is safe for concurrent use.
 func NewScanner(devices []device.Number) *Scanner {
-	return &Scanner{devices: devices, mapped: map[mappedFile]device.Number{}}
+	return &Scanner{devices: devices}
 }
 
 // Held returns those of the devices that the process holds. One that has ended holds none.

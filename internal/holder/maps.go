@@ -2,6 +2,7 @@ package holder
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -23,7 +24,7 @@ func (s *Scanner) mappings(tid int, note func(device.Number)) error {
 	// No Scanner: the process chooses how long a path, and so a line, is.
 	for lines := bufio.NewReader(maps); ; {
 		line, err := lines.ReadString('\n')
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return unlessVanished(err)
@@ -32,7 +33,8 @@ func (s *Scanner) mappings(tid int, note func(device.Number)) error {
 		if !ok {
 			continue
 		}
-		d, known := s.mapped[file]
+		cached, _ := s.mapped.Load(file)
+		d, known := cached.(device.Number)
 		if !known {
 			link := fmt.Sprintf("/proc/%d/map_files/%s", tid, span)
 			if d, err = deviceAt(link); err != nil {
@@ -40,7 +42,7 @@ func (s *Scanner) mappings(tid int, note func(device.Number)) error {
 			}
 			// A mapping that went away meanwhile says nothing of the same file in the next process.
 			if !ended(link) {
-				s.mapped[file] = d
+				s.mapped.Store(file, d)
 			}
 		}
 		note(d)

@@ -1,0 +1,73 @@
+package container
+
+import (
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func (p pod) wantGPU(t *testing.T, state devnode.State, allowed bool) {
+	t.Helper()
+	states, err := p.Nodes(p.ref, gpuA.Nodes)
+	must(t, err)
+	rules, err := p.Allowed(p.ref, gpuA.Nodes)
+	must(t, err)
+	if states[0] != state || rules[0] != allowed || state != devnode.Absent && p.init.CanOpen(gpuA.Nodes[0].Path) != allowed {
+		t.Fatalf("the node is %v and the rule %v, want %v and %v in the kernel too", states[0], rules[0], state, allowed)
+	}
+}
+
+func (p pod) giveAndTake(t *testing.T) {
+	t.Helper()
+	p.wantGPU(t, devnode.Absent, false)
+	must(t, p.Allow(p.ref, gpuA.Nodes))
+	must(t, p.MakeNodes(p.ref, gpuA.Nodes))
+	p.wantGPU(t, devnode.Usable, true)
+	must(t, p.Deny(p.ref, gpuA.Nodes))
+	p.wantGPU(t, devnode.Usable, false)
+	must(t, p.RemoveNodes(p.ref, gpuA.Nodes))
+	p.wantGPU(t, devnode.Absent, false)
+}
+
+func TestAGPUIsGivenAndTaken(t *testing.T) {
+	onPods(t, func(t *testing.T, p pod) { p.giveAndTake(t) })
+}
+
+func TestAContainerRunsOnAfterItsFirstThread(t *testing.T) {
+	onPods(t, func(t *testing.T, p pod) {
+		p.init.Retire()
+		if running, err := p.Running(p.ref); !running || err != nil {
+			t.Fatalf("Running = %v, %v", running, err)
+		}
+		p.giveAndTake(t)
+	})
+}
+
+func TestOneBadNodeDoesNotHoldUpTheOthers(t *testing.T) {
+	onPods(t, func(t *testing.T, p pod) {
+		nodes := slices.Concat(gpuA.Nodes, gpuB.Nodes)
+		must(t, os.Mkdir(p.init.Path(nodes[0].Path), 0o755))
+		testenv.WantError(t, p.MakeNodes(p.ref, nodes), api.ErrUnsupported, nodes[0].Path)
+		if states, err := p.Nodes(p.ref, nodes); err != nil || !slices.Equal(states, []devnode.State{devnode.Absent, devnode.Usable}) {
+			t.Errorf("Nodes = %v, %v", states, err)
+		}
+	})
+}
+
+func TestAContainerThatPutsItsDevOutOfReachStillLosesTheGPU(t *testing.T) {
+	for why, command := range map[string][]any{"user namespace": {"userns"}, "/dev": {"chroot", "/dev"}} {
+		t.Run(command[0].(string), func(t *testing.T) {
+			onPods(t, func(t *testing.T, p pod) {
+				must(t, p.Allow(p.ref, gpuA.Nodes))
+				holding(p.init, "hold", gpuA).Do(command...)
+				testenv.WantError(t, p.MakeNodes(p.ref, gpuA.Nodes), api.ErrUnsupported, why)
+				must(t, p.Deny(p.ref, gpuA.Nodes))
+				p.wantHolders(t, both, found(p.init, gpuA))
+			})
+		})
+	}
+}

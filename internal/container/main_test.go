@@ -1,0 +1,72 @@
+package container
+
+import (
+	"os"
+	"testing"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/link"
+	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+const id = "efd30202864c4dba"
+
+var (
+	must = testenv.Must
+
+	gpuA = Sought{UUID: "GPU-a", Nodes: []device.Node{{Path: "/dev/nvidia0", Number: device.Number{Major: testenv.Major}}}}
+	gpuB = Sought{UUID: "GPU-b", Nodes: []device.Node{{Path: "/dev/nvidia1", Number: device.Number{Major: testenv.Major, Minor: 1}}}}
+	both = []Sought{gpuA, gpuB}
+)
+
+// pod has one container, which may open no device.
+type pod struct {
+	*Host
+	cgroup, main testenv.Cgroup
+	init         *testenv.Puppet
+	ref          Ref
+}
+
+func onPods(t *testing.T, test func(*testing.T, pod)) {
+	testenv.OnCgroups(t, func(t *testing.T, c testenv.Cgroup) {
+		test(t, startPod(t, c.Child("podd2f039ae-2fd6-4da5-99a6-a27c8cdd1955")))
+	})
+}
+
+func startPod(t *testing.T, c testenv.Cgroup) pod {
+	p := pod{Host: NewHost(cgroup.Hierarchy{V2: c.V2, Root: c.Root, Marks: t.TempDir()}), cgroup: c, main: confined(t, c.Child(id))}
+	p.init = p.main.Start()
+	var err error
+	p.ref, err = p.Locate(id, p.init.PID)
+	must(t, err)
+	return p
+}
+
+func confined(t *testing.T, c testenv.Cgroup) testenv.Cgroup {
+	if !c.V2 {
+		c.Write("devices.deny", "a")
+		return c
+	}
+	prog, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.CGroupDevice, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, 0), asm.Return()}})
+	must(t, err)
+	defer prog.Close()
+	dir, err := os.Open(c.Dir(""))
+	must(t, err)
+	defer dir.Close()
+	must(t, link.RawAttachProgram(link.RawAttachProgramOptions{Target: int(dir.Fd()), Program: prog, Attach: ebpf.AttachCGroupDevice, Flags: unix.BPF_F_ALLOW_MULTI}))
+	return c
+}
+
+// holding makes p hold a GPU in one of the puppet's ways.
+func holding(p *testenv.Puppet, how string, gpu Sought) *testenv.Puppet {
+	p.Do(how, p.Node(gpu.Nodes[0].Major, gpu.Nodes[0].Minor))
+	return p
+}

@@ -1,0 +1,64 @@
+package container
+
+import (
+	"slices"
+	"testing"
+	"testing/synctest"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+)
+
+// searchPast searches the container while the look at some of its processes never returns.
+func (p pod) searchPast(t *testing.T, gpus []Sought, stuck ...int) (found []api.Process, settled bool) {
+	synctest.Test(t, func(t *testing.T) {
+		release := make(chan struct{})
+		defer close(release)
+		own := p.cgroups.Group(p.ref.Cgroup)
+		s := NewHost(p.cgroups).newSearch(own, gpus)
+		held := s.held
+		s.held = func(pid int) ([]device.Number, error) {
+			if slices.Contains(stuck, pid) {
+				<-release
+			}
+			return held(pid)
+		}
+		var err error
+		found, settled, err = s.within(own)
+		must(t, err)
+	})
+	return found, settled
+}
+
+func TestAProcessThatCannotBeLookedIntoCountsAndShieldsNoOther(t *testing.T) {
+	onPods(t, func(t *testing.T, p pod) {
+		stuck, plain := p.main.Start(), holding(p.main.Start(), "hold", gpuA)
+		got, settled := p.searchPast(t, both, stuck.PID)
+		wantProcesses(t, got, found(stuck, gpuA), found(stuck, gpuB), found(plain, gpuA))
+		if !settled {
+			t.Error("the search did not settle")
+		}
+	})
+}
+
+func TestASearchThatRunsOutOfTimeHasWhatTheDriverLists(t *testing.T) {
+	onPods(t, func(t *testing.T, p pod) {
+		var crowd []int
+		for range 8 {
+			crowd = append(crowd, p.main.Start().PID)
+		}
+		gpu := gpuA
+		gpu.Computing = []int{p.init.PID}
+		got, settled := p.searchPast(t, []Sought{gpu}, crowd...)
+		if settled || len(got) > len(crowd) || !slices.ContainsFunc(got, func(h api.Process) bool { return h.PID == p.init.PID }) {
+			t.Errorf("found %v; settled: %v", got, settled)
+		}
+	})
+}
+
+func TestAHolderOfOneGPUDoesNotVouchForAnother(t *testing.T) {
+	holders := []api.Process{{GPU: gpuA.UUID}}
+	if allHeld(both, holders) || !allHeld(both[:1], holders) {
+		t.Error("each GPU must have a holder of its own")
+	}
+}
