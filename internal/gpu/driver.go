@@ -4,6 +4,8 @@ package gpu
 import (
 	"context"
 	"errors"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -26,6 +28,8 @@ type Driver struct {
 	nvml        nvml.Interface
 	procDevices string
 	guard       stall.Guard
+	// loading guards go-nvml's count of users, which its LookupSymbol reads without a lock.
+	loading sync.Mutex
 }
 
 // New returns the driver behind an NVML library, whose device majors are listed in procDevices.
@@ -54,8 +58,7 @@ func (d *Driver) Computing(uuid string) ([]int, error) {
 			"nvmlDeviceGetGraphicsRunningProcesses":   gpu.GetGraphicsRunningProcesses,
 			"nvmlDeviceGetMPSComputeRunningProcesses": gpu.GetMPSComputeRunningProcesses,
 		} {
-			// Symbols are bound lazily: calling one that an older driver lacks would end the daemon.
-			if d.nvml.Extensions().LookupSymbol(symbol) != nil {
+			if !d.has(symbol) {
 				continue
 			}
 			processes, ret := list()
@@ -66,17 +69,40 @@ func (d *Driver) Computing(uuid string) ([]int, error) {
 				pids = append(pids, int(p.Pid))
 			}
 		}
-		return pids, nil
+		slices.Sort(pids)
+		return slices.Compact(pids), nil
 	})
+}
+
+// has reports whether the library has a version of a function. go-nvml calls the newest that it finds.
+// Symbols are bound lazily: calling one that an older driver lacks would end the daemon.
+func (d *Driver) has(function string) bool {
+	d.loading.Lock()
+	defer d.loading.Unlock()
+	return slices.ContainsFunc([]string{"", "_v2", "_v3"}, func(version string) bool {
+		return d.nvml.Extensions().LookupSymbol(function+version) == nil
+	})
+}
+
+func (d *Driver) open() error {
+	d.loading.Lock()
+	defer d.loading.Unlock()
+	return initFailure(d.nvml.Init())
+}
+
+func (d *Driver) close() error {
+	d.loading.Lock()
+	defer d.loading.Unlock()
+	return failure("shut NVML down", d.nvml.Shutdown())
 }
 
 // withNVML initialises NVML for one operation only: an open handle would keep the driver from being unloaded.
 func withNVML[T any](d *Driver, operation func() (T, error)) (T, error) {
 	value, err := stall.Do(&d.guard, "nvml", callLimit, func(context.Context) (value T, err error) {
-		if err := initFailure(d.nvml.Init()); err != nil {
+		if err := d.open(); err != nil {
 			return value, err
 		}
-		defer func() { err = errors.Join(err, failure("shut NVML down", d.nvml.Shutdown())) }()
+		defer func() { err = errors.Join(err, d.close()) }()
 		return operation()
 	})
 	if errors.Is(err, stall.ErrStalled) {
