@@ -2,12 +2,10 @@ package kube
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -21,10 +19,12 @@ func (c *Cluster) Pod(ctx context.Context, namespace, name string) (target.Pod, 
 	}
 	var pod corev1.Pod
 	err = client.Get(ctx, Path("api", "v1", "namespaces", namespace, "pods", name), &pod)
-	if errors.Is(err, api.ErrNotFound) {
+	if Gone(err, name) {
 		return target.Pod{}, false, nil
-	} else if err != nil {
-		return target.Pod{}, false, WithSetupHint(err)
+	}
+	// Any JSON decodes as a pod without a UID, which would read as "another pod has its name now".
+	if err != nil || pod.Name != name || pod.UID == "" {
+		return target.Pod{}, false, Unexpected(err)
 	}
 	return describe(&pod, node), true, nil
 }

@@ -24,6 +24,28 @@ func refusal(resp *http.Response) error {
 	return statusError(status)
 }
 
+// Gone reports whether err is the API server's word that it has no pod of that name.
+// It, or a proxy that speaks its language, also answers 404 for a path that it does not serve.
+func Gone(err error, pod string) bool {
+	refused, ok := errors.AsType[*apierrors.StatusError](err)
+	if !ok || refused.ErrStatus.Code != http.StatusNotFound {
+		return false
+	}
+	details := refused.ErrStatus.Details
+	return details != nil && details.Kind == "pods" && details.Name == pod
+}
+
+// Unexpected describes an answer that says neither yes nor no. cause is nil for a success with the wrong content.
+func Unexpected(cause error) error {
+	if cause == nil {
+		return unreachable(errors.New("what answers in its place sent something else than was asked for"))
+	}
+	if errors.Is(cause, api.ErrNotFound) {
+		return unreachable(errors.New(cause.Error())) // not wrapped, so that nothing takes it for not_found
+	}
+	return WithSetupHint(cause)
+}
+
 func statusError(status metav1.Status) error {
 	kind := api.ErrUnavailable
 	switch status.Code {

@@ -4,6 +4,7 @@ package reserve
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -101,6 +102,9 @@ func (p *Pool) create(ctx context.Context, pod *corev1.Pod) error {
 
 // Release deletes slave pods, and waits until both the scheduler and the kubelet have their GPUs back.
 func (p *Pool) Release(ctx context.Context, slaves []string) error {
+	if slices.Contains(slaves, "") {
+		return errors.New("release a slave pod that has no name") // its path would mean those of every node
+	}
 	client, _, err := p.cluster.Connect(ctx)
 	if err != nil {
 		return err
@@ -110,10 +114,10 @@ func (p *Pool) Release(ctx context.Context, slaves []string) error {
 		deleting.Go(func() error {
 			// Nothing in the pod needs time to stop, and any grace period would keep its GPUs for that long.
 			err := client.Delete(ctx, slavesPath+kube.Path(slave), metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))})
-			if errors.Is(err, api.ErrNotFound) {
+			if err == nil || kube.Gone(err, slave) {
 				return nil
 			}
-			return kube.WithSetupHint(err)
+			return kube.Unexpected(err)
 		})
 	}
 	if err := deleting.Wait(); err != nil {

@@ -21,6 +21,8 @@ const (
 	lastRetry  = 2 * time.Second
 	// watchSeconds is the least time after which the server is asked to end a watch, so that a dead one is noticed.
 	watchSeconds = 300
+	// watchSlack is how much longer we wait for that. A proxy can keep a watch open after the server behind it has gone.
+	watchSlack = 30 * time.Second
 )
 
 var errNotListed = api.Errorf(api.ErrUnavailable, "the API server has not listed the slave pods yet: retry")
@@ -86,7 +88,7 @@ func (p *Pool) Run(ctx context.Context) {
 	for delay := firstRetry; ; delay = min(2*delay, lastRetry) {
 		start := time.Now()
 		err := p.follow(ctx)
-		p.view.write(kube.WithSetupHint(err), func(map[string]Slave) {})
+		p.view.write(err, func(map[string]Slave) {})
 		if time.Since(start) > lastRetry {
 			delay = firstRetry
 		}
@@ -105,8 +107,8 @@ func (p *Pool) follow(ctx context.Context) error {
 	query := url.Values{"labelSelector": {nodeKey + "=" + labelValue(node)}}
 	// With no resourceVersion the list is current. A stale one would make a new slave pod look deleted.
 	var list corev1.PodList
-	if err := client.Get(ctx, slavesPath+"?"+query.Encode(), &list); err != nil {
-		return err
+	if err := client.Get(ctx, slavesPath+"?"+query.Encode(), &list); err != nil || list.Kind != "PodList" {
+		return kube.Unexpected(err) // any JSON decodes as an empty list, which would read as "all were deleted"
 	}
 	p.view.write(nil, func(slaves map[string]Slave) {
 		known := maps.Clone(slaves)
@@ -120,9 +122,11 @@ func (p *Pool) follow(ctx context.Context) error {
 	query.Set("allowWatchBookmarks", "true")
 	for version := list.ResourceVersion; ; {
 		query.Set("resourceVersion", version)
-		query.Set("timeoutSeconds", strconv.Itoa(watchSeconds+rand.N(watchSeconds)))
+		seconds := watchSeconds + rand.N(watchSeconds)
+		query.Set("timeoutSeconds", strconv.Itoa(seconds))
 		start := time.Now()
-		err := kube.Watch(ctx, client, slavesPath+"?"+query.Encode(), func(event watch.EventType, pod *corev1.Pod) {
+		bounded, cancel := context.WithTimeout(ctx, time.Duration(seconds)*time.Second+watchSlack)
+		err := kube.Watch(bounded, client, slavesPath+"?"+query.Encode(), func(event watch.EventType, pod *corev1.Pod) {
 			version = pod.ResourceVersion
 			p.view.write(nil, func(slaves map[string]Slave) {
 				if event == watch.Deleted {
@@ -132,11 +136,12 @@ func (p *Pool) follow(ctx context.Context) error {
 				}
 			})
 		})
+		cancel()
 		if err == nil && time.Since(start) < watchSeconds*time.Second {
 			err = api.Errorf(api.ErrUnavailable, "the API server ended the watch of slave pods: retry")
 		}
 		if err != nil {
-			return err
+			return kube.Unexpected(err)
 		}
 	}
 }

@@ -1,0 +1,54 @@
+package kube_test
+
+import (
+	"os"
+	"testing"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func TestAWrongCredentialIsRefusedUntilItIsReplaced(t *testing.T) {
+	for name, test := range map[string]struct {
+		node, token string
+		kind        api.Kind
+		text        string
+	}{
+		"an admin's":                 {"gpu-7", "admin", api.ErrDenied, "administrator's"},
+		"an admin's service account": {"gpu-7", testenv.Token("kube-system:admin"), api.ErrDenied, "administrator's"},
+		"another node's":             {"gpu-8", ownToken, api.ErrUnavailable, "another boot ID"},
+		"an unknown node's":          {"gpu-9", ownToken, api.ErrUnavailable, "does not have"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := newCluster(t)
+			for range 2 { // the second time it takes the place of a good one
+				testenv.WriteKubeconfig(t, c.kubeconfig, c.server, test.node, test.token)
+				_, _, err := c.Connect(t.Context())
+				testenv.WantError(t, err, test.kind, test.text)
+				testenv.WantError(t, err, test.kind, "gpuhotplugctl setup")
+				if c.NodeName() != "" && c.NodeName() != "gpu-7" {
+					t.Errorf("the node is %q", c.NodeName())
+				}
+				testenv.WriteKubeconfig(t, c.kubeconfig, c.server, "gpu-7", ownToken)
+				c.client(t)
+			}
+		})
+	}
+}
+
+func TestTheCredentialIsReadAgainOnlyWhenItsFileChanges(t *testing.T) {
+	c := newCluster(t)
+	if first := c.client(t); c.client(t) != first || c.NodeName() != "gpu-7" {
+		t.Errorf("the client was made anew, or the node is %q", c.NodeName())
+	}
+	testenv.WriteKubeconfig(t, c.kubeconfig, c.server, "gpu-7", "modest")
+	if token := c.client(t).Config().BearerToken; token != "modest" {
+		t.Errorf("the token is %q", token)
+	}
+	must(t, os.Remove(c.kubeconfig))
+	_, _, err := c.Connect(t.Context())
+	testenv.WantError(t, err, api.ErrUnavailable, "no credential")
+	must(t, os.WriteFile(c.kubeconfig, []byte("{"), 0o600))
+	_, _, err = c.Connect(t.Context())
+	testenv.WantError(t, err, api.ErrUnavailable, "read kubeconfig")
+}

@@ -1,0 +1,58 @@
+package kube_test
+
+import (
+	"net/http"
+	"net/http/httptest"
+	"path/filepath"
+	"testing"
+
+	"go.uber.org/goleak"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+const podsPath = "/api/v1/namespaces/default/pods/"
+
+var (
+	must     = testenv.Must
+	ownToken = testenv.Token("gpuhotplug-system:gpu-7")
+)
+
+// cluster has the nodes gpu-7, which is this machine, and gpu-8. Every token but "modest" may do everything.
+type cluster struct {
+	*kube.Cluster
+	*http.ServeMux
+	server     *httptest.Server
+	kubeconfig string
+}
+
+func newCluster(t *testing.T) cluster {
+	c := cluster{ServeMux: http.NewServeMux(), kubeconfig: filepath.Join(t.TempDir(), "kubeconfig")}
+	c.Cluster, c.server = kube.NewCluster(c.kubeconfig, "boot of gpu-7"), testenv.APIServer(t, c.ServeMux)
+	c.HandleFunc("GET /api/v1/nodes/{name}", func(w http.ResponseWriter, r *http.Request) {
+		var node corev1.Node
+		if node.Name = r.PathValue("name"); node.Name != "gpu-7" && node.Name != "gpu-8" {
+			testenv.Refuse(w, http.StatusNotFound, "no such node", "")
+			return
+		}
+		node.Status.NodeInfo.BootID = "boot of " + node.Name
+		testenv.Reply(w, node)
+	})
+	c.HandleFunc("POST /apis/authorization.k8s.io/v1/selfsubjectaccessreviews", func(w http.ResponseWriter, r *http.Request) {
+		token := r.Header.Get("Authorization")
+		testenv.Reply(w, map[string]any{"status": map[string]bool{"allowed": token != "Bearer modest"}})
+	})
+	testenv.WriteKubeconfig(t, c.kubeconfig, c.server, "gpu-7", ownToken)
+	return c
+}
+
+func (c cluster) client(t *testing.T) *kube.Client {
+	t.Helper()
+	client, _, err := c.Connect(t.Context())
+	must(t, err)
+	return client
+}

@@ -1,0 +1,192 @@
+package reserve
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+	"google.golang.org/grpc"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+var (
+	must  = testenv.Must
+	claim = Claim{Target: target.Target{Namespace: "default", Pod: "notebook", PodUID: "pod-uid", Container: "main"}, Grace: time.Minute}
+)
+
+// cluster is an API server, a scheduler and a kubelet. Each slave pod is admitted as soon as it is created.
+type cluster struct {
+	podresources.UnimplementedPodResourcesListerServer
+	t *testing.T
+
+	mu     sync.Mutex
+	node   corev1.Node
+	pods   map[string]corev1.Pod
+	events []any
+	// news is closed and replaced on every event. Closing cut ends the watches.
+	news, cut chan struct{}
+	// intercept may answer a request about pods in the server's place.
+	intercept func(http.ResponseWriter, *http.Request) bool
+	// admit decides a new pod's status, or why it is invalid.
+	admit func(*corev1.Pod) error
+}
+
+func newCluster(t *testing.T) *cluster {
+	c := &cluster{t: t, pods: map[string]corev1.Pod{}, news: make(chan struct{}), cut: make(chan struct{}), admit: admitted}
+	c.node.Name, c.node.UID, c.node.Status.NodeInfo.BootID = "gpu-7", "node-uid", "boot"
+	return c
+}
+
+func admitted(pod *corev1.Pod) error {
+	pod.Status.StartTime = new(metav1.Now())
+	return nil
+}
+
+func (c *cluster) change(edit func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	edit()
+}
+
+// start returns a pool that runs until the test ends.
+func (c *cluster) start() *Pool {
+	t, dir := c.t, testenv.SocketDir(c.t)
+	server := grpc.NewServer()
+	podresources.RegisterPodResourcesListerServer(server, c)
+	testenv.Serve(t, server, filepath.Join(dir, "pod-resources", "kubelet.sock"))
+	kubelet, err := DialKubelet(dir)
+	must(t, err)
+	t.Cleanup(func() { must(t, kubelet.Close()) })
+
+	testenv.WriteKubeconfig(t, dir+"/kubeconfig", testenv.APIServer(t, c), "gpu-7", testenv.Token("gpuhotplug-system:gpu-7"))
+	pool := NewPool(kube.NewCluster(dir+"/kubeconfig", "boot"), kubelet, Options{
+		Image: func(context.Context) (string, error) { return "pause", nil }, CPU: resource.MustParse("50m"),
+	})
+	var running sync.WaitGroup
+	running.Go(func() { pool.Run(t.Context()) })
+	t.Cleanup(running.Wait)
+	return pool
+}
+
+func (c *cluster) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if r.Method == http.MethodGet && r.URL.Path == slavesPath && r.FormValue("labelSelector") != "gpuhotplug.io/node=gpu-7" {
+		c.t.Errorf("%v asks for other nodes' pods", r.URL)
+	}
+	if r.FormValue("watch") == "true" {
+		c.watch(w, r)
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case r.URL.Path == "/api/v1/nodes/gpu-7":
+		testenv.Reply(w, c.node)
+	case c.intercept != nil && c.intercept(w, r):
+	case r.Method == http.MethodGet:
+		list := corev1.PodList{Items: slices.Collect(maps.Values(c.pods))}
+		list.Kind, list.ResourceVersion = "PodList", fmt.Sprint(len(c.events))
+		testenv.Reply(w, list)
+	case r.Method == http.MethodPost:
+		c.create(w, r)
+	case r.Method == http.MethodDelete:
+		c.delete(w, r)
+	}
+}
+
+func (c *cluster) create(w http.ResponseWriter, r *http.Request) {
+	var pod corev1.Pod
+	if err := json.NewDecoder(r.Body).Decode(&pod); err != nil {
+		c.t.Error(err)
+	}
+	if err := c.admit(&pod); err != nil {
+		testenv.Refuse(w, http.StatusUnprocessableEntity, err.Error(), "")
+		return
+	}
+	c.pods[pod.Name] = pod
+	c.announce("ADDED", pod)
+}
+
+func (c *cluster) delete(w http.ResponseWriter, r *http.Request) {
+	var options metav1.DeleteOptions
+	if err := json.NewDecoder(r.Body).Decode(&options); err != nil || options.GracePeriodSeconds == nil || *options.GracePeriodSeconds != 0 {
+		c.t.Errorf("a delete with %+v, %v would keep the GPU for the grace period", options, err)
+	}
+	name := r.URL.Path[len(slavesPath)+1:]
+	pod, ok := c.pods[name]
+	if !ok {
+		testenv.Refuse(w, http.StatusNotFound, "no such pod", name)
+		return
+	}
+	delete(c.pods, name)
+	c.announce("DELETED", pod)
+}
+
+func (c *cluster) announce(kind string, pod corev1.Pod) {
+	pod.ResourceVersion = fmt.Sprint(len(c.events) + 1)
+	c.events = append(c.events, map[string]any{"type": kind, "object": pod})
+	close(c.news)
+	c.news = make(chan struct{})
+}
+
+func (c *cluster) watch(w http.ResponseWriter, r *http.Request) {
+	var sent int
+	if _, err := fmt.Sscan(r.FormValue("resourceVersion"), &sent); err != nil {
+		c.t.Errorf("%v does not go on from the list", r.URL)
+	}
+	for {
+		c.mu.Lock()
+		events, news, cut := c.events[sent:], c.news, c.cut
+		c.mu.Unlock()
+		for _, event := range events {
+			testenv.Reply(w, event)
+		}
+		sent += len(events)
+		select {
+		case <-news:
+		case <-cut:
+			return
+		case <-r.Context().Done():
+			return
+		}
+	}
+}
+
+// List names each device after its pod, and repeats it as for a second NUMA node.
+func (c *cluster) List(context.Context, *podresources.ListPodResourcesRequest) (*podresources.ListPodResourcesResponse, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var reply podresources.ListPodResourcesResponse
+	for name, pod := range c.pods {
+		var ids []string
+		for i := range pod.Spec.Containers[0].Resources.Limits.Name(Resource, "").Value() {
+			ids = append(ids, fmt.Sprint(name, "/", i))
+		}
+		reply.PodResources = append(reply.PodResources, podWith(kube.SlaveNamespace, name, gpus(ids...), gpus(ids...)))
+	}
+	return &reply, nil
+}
+
+func gpus(ids ...string) *podresources.ContainerDevices {
+	return &podresources.ContainerDevices{ResourceName: Resource, DeviceIds: ids}
+}
+
+func podWith(namespace, name string, devices ...*podresources.ContainerDevices) *podresources.PodResources {
+	return &podresources.PodResources{Namespace: namespace, Name: name, Containers: []*podresources.ContainerResources{{Name: "c", Devices: devices}}}
+}

@@ -1,0 +1,117 @@
+package reserve
+
+import (
+	"errors"
+	"net/http"
+	"slices"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func (c *cluster) wantPods(want int) {
+	c.t.Helper()
+	c.change(func() {
+		if len(c.pods) != want {
+			c.t.Errorf("there are %d slave pods, want %d", len(c.pods), want)
+		}
+	})
+}
+
+func TestGPUsAreReservedAndReleased(t *testing.T) {
+	c := newCluster(t)
+	pool := c.start()
+	got, err := pool.Reserve(t.Context(), claim, 3, 2)
+	must(t, err)
+	c.wantPods(3)
+	slaves, err := pool.Slaves(t.Context())
+	must(t, err)
+	for _, r := range got {
+		if s := slaves[r.Slave]; !slices.Equal(r.DeviceIDs, []string{r.Slave + "/0", r.Slave + "/1"}) || s.Target != claim.Target || !s.Admitted {
+			t.Errorf("got %+v of %+v", r, s)
+		}
+	}
+	for range 2 {
+		must(t, pool.Release(t.Context(), []string{got[0].Slave, got[1].Slave}))
+		c.wantPods(1)
+		if slaves, err := pool.Slaves(t.Context()); err != nil || len(slaves) != 1 {
+			t.Errorf("Slaves = %v, %v", slaves, err)
+		}
+	}
+}
+
+func TestACordonedNodeRefuses(t *testing.T) {
+	c := newCluster(t)
+	c.node.Spec.Unschedulable = true
+	_, err := c.start().Reserve(t.Context(), claim, 1, 1)
+	testenv.WantError(t, err, api.ErrDenied, "kubectl uncordon gpu-7")
+	c.wantPods(0)
+}
+
+func TestAClusterWithoutTheSleepActionGetsAPodWithoutIt(t *testing.T) {
+	c := newCluster(t)
+	c.admit = func(pod *corev1.Pod) error {
+		if pod.Spec.Containers[0].Lifecycle != nil {
+			return errors.New("spec.containers[0].lifecycle.preStop: Required value: must specify a handler type")
+		}
+		return admitted(pod)
+	}
+	_, err := c.start().Reserve(t.Context(), claim, 2, 1)
+	must(t, err)
+	c.wantPods(2)
+}
+
+func TestAFailedReserveNamesEveryPodThatMayExist(t *testing.T) {
+	for name, test := range map[string]struct {
+		second func(*corev1.Pod) error
+		kind   api.Kind
+		text   string
+	}{
+		"refused by a policy": {func(*corev1.Pod) error { return errors.New("a webhook objects") }, api.ErrDenied, "a webhook objects"},
+		"failed at admission": {func(pod *corev1.Pod) error {
+			pod.Status = corev1.PodStatus{Phase: corev1.PodFailed, Reason: "UnexpectedAdmissionError", Message: "no healthy devices"}
+			return admitted(pod)
+		}, api.ErrUnavailable, "no healthy devices"},
+		"unschedulable": {func(pod *corev1.Pod) error {
+			pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodScheduled, Reason: corev1.PodReasonUnschedulable, Message: "1 Insufficient nvidia.com/gpu. preemption: no"}}
+			return nil
+		}, api.ErrInsufficient, "another pod (1 Insufficient nvidia.com/gpu.)"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := newCluster(t)
+			c.admit = func(pod *corev1.Pod) error {
+				c.admit = test.second
+				return admitted(pod)
+			}
+			pool := c.start()
+			got, err := pool.Reserve(t.Context(), claim, 2, 1)
+			testenv.WantError(t, err, test.kind, test.text)
+			must(t, pool.Release(t.Context(), []string{got[0].Slave, got[1].Slave}))
+			c.wantPods(0)
+		})
+	}
+}
+
+func TestAReleaseIsNotDoneOnAnotherServersWord(t *testing.T) {
+	for name, answer := range map[string]http.HandlerFunc{
+		"a proxy":         http.NotFound,
+		"an unknown path": func(w http.ResponseWriter, _ *http.Request) { testenv.Refuse(w, http.StatusNotFound, "no", "") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := newCluster(t)
+			c.intercept = func(w http.ResponseWriter, r *http.Request) bool { answer(w, r); return true }
+			testenv.WantError(t, c.start().Release(t.Context(), []string{"slave"}), api.ErrUnavailable, "does not answer")
+		})
+	}
+}
+
+func TestAnEmptyNameDoesNotDeleteTheCollection(t *testing.T) {
+	c := newCluster(t)
+	c.intercept = func(_ http.ResponseWriter, r *http.Request) bool { return r.Method == http.MethodDelete }
+	if c.start().Release(t.Context(), []string{""}) == nil {
+		t.Error("the delete was sent")
+	}
+}
