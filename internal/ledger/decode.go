@@ -30,6 +30,10 @@ func decode(text []byte) (State, error) {
 	if err := decoder.Decode(&state); err != nil {
 		return State{}, err
 	}
+	// Go reads some times that it will not write, and then no later change could be saved.
+	if _, err := json.Marshal(state); err != nil {
+		return State{}, err
+	}
 	return state, state.Validate()
 }
 
