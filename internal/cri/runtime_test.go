@@ -1,0 +1,110 @@
+package cri_test
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cri"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+const containerd = "containerd-2.3.7"
+
+func TestRecordedRuntimes(t *testing.T) {
+	for folder, want := range map[string]struct {
+		version string
+		pid     int
+	}{
+		"containerd-1.6.20":  {"containerd 1.6.20~ds1", 422},
+		containerd:           {"containerd 2.3.7+unknown", 429},
+		"cri-o-1.34.11-crun": {"cri-o 1.34.11", 298},
+	} {
+		t.Run(folder, func(t *testing.T) {
+			r := newReplay(t, folder)
+			runtime := r.dial()
+			if version, err := runtime.Version(t.Context()); err != nil || version != want.version {
+				t.Errorf("Version = %q, %v", version, err)
+			}
+			if image, err := runtime.SandboxImage(t.Context()); err != nil || image != "localhost/pause:1" {
+				t.Errorf("SandboxImage = %q, %v", image, err)
+			}
+			listed, notebook := r.main("notebook")
+			if c, ok, err := runtime.Running(t.Context(), notebook); err != nil || !ok || !cmp.Equal(c, cri.Container{ID: listed.Id, PID: want.pid}) {
+				t.Errorf("the notebook is %+v, %v, %v", c, ok, err)
+			}
+			_, privileged := r.main("privileged")
+			if c, _, err := runtime.Running(t.Context(), privileged); err != nil || !c.Privileged || !slices.Contains(c.Devices, device.Number{Major: 195, Minor: 255}) {
+				t.Errorf("the privileged container is %+v, %v", c, err)
+			}
+		})
+	}
+}
+
+func TestARuntimeThatTellsTooLittleIsUnsupported(t *testing.T) {
+	r := newReplay(t, "dockershim-1.23.6")
+	runtime := r.dial()
+	_, notebook := r.main("notebook")
+	_, _, err := runtime.Running(t.Context(), notebook)
+	testenv.WantError(t, err, api.ErrUnsupported, "PID")
+	_, err = runtime.SandboxImage(t.Context())
+	testenv.WantError(t, err, api.ErrUnsupported, "[slave_pod]")
+}
+
+func TestEveryPartOfTheTargetMustMatch(t *testing.T) {
+	r := newReplay(t, containerd)
+	runtime := r.dial()
+	_, n := r.main("notebook")
+	for _, other := range []target.Target{
+		{Namespace: "other", Pod: n.Pod, PodUID: n.PodUID, Container: n.Container},
+		{Namespace: n.Namespace, Pod: "other", PodUID: n.PodUID, Container: n.Container},
+		{Namespace: n.Namespace, Pod: n.Pod, PodUID: "other", Container: n.Container},
+		{Namespace: n.Namespace, Pod: n.Pod, PodUID: n.PodUID, Container: "other"},
+	} {
+		if c, ok, err := runtime.Running(t.Context(), other); ok || err != nil {
+			t.Errorf("%+v is %+v, %v", other, c, err)
+		}
+	}
+}
+
+func TestTheNewestRunningContainerIsTaken(t *testing.T) {
+	r := newReplay(t, containerd)
+	current, notebook := r.main("notebook")
+	older, exited := proto.CloneOf(current), proto.CloneOf(current)
+	older.Id, older.CreatedAt = "older", current.CreatedAt-1
+	exited.Id, exited.CreatedAt, exited.State = "exited", current.CreatedAt+1, runtimeapi.ContainerState_CONTAINER_EXITED
+	r.containers = []*runtimeapi.Container{older, current, exited, older}
+	if c, _, err := r.dial().Running(t.Context(), notebook); err != nil || c.ID != current.Id {
+		t.Errorf("got %+v, %v", c, err)
+	}
+}
+
+func TestOnlyTheRuntimesWordMeansNotRunning(t *testing.T) {
+	type reply = runtimeapi.ContainerStatusResponse
+	for name, test := range map[string]struct {
+		status func(*reply) error
+		fails  bool
+	}{
+		"removed": {func(*reply) error { return status.Error(codes.NotFound, "not found") }, false},
+		"exited":  {func(r *reply) error { r.Status.State = runtimeapi.ContainerState_CONTAINER_EXITED; return nil }, false},
+		"broken":  {func(*reply) error { return status.Error(codes.Unknown, "the shim hangs") }, true},
+		"garbled": {func(r *reply) error { r.Info["info"] = "{"; return nil }, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newReplay(t, containerd)
+			r.status = test.status
+			_, notebook := r.main("notebook")
+			if _, ok, err := r.dial().Running(t.Context(), notebook); ok || (err != nil) != test.fails {
+				t.Errorf("got %v, %v", ok, err)
+			}
+		})
+	}
+}
