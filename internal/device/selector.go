@@ -20,7 +20,7 @@ func ParseSelector(text string) (func(api.GPU) bool, error) {
 	lower := strings.ToLower(strings.TrimSpace(text))
 	if indexSyntax.MatchString(lower) {
 		index, err := strconv.Atoi(lower)
-		return func(g api.GPU) bool { return g.Index == index }, err
+		return func(g api.GPU) bool { return g.UUID != "" && g.Index == index }, err
 	}
 	if id := shortBusID(lower); id != "" {
 		return func(g api.GPU) bool { return shortBusID(strings.ToLower(g.BusID)) == id }, nil

@@ -42,7 +42,13 @@ func Components(ctx context.Context, checks []Check) (components []api.Component
 	return components, ready
 }
 
-func (c Check) run(ctx context.Context) api.Component {
+func (c Check) run(ctx context.Context) (component api.Component) {
+	// The server's recover cannot reach this goroutine.
+	defer func() {
+		if r := recover(); r != nil {
+			component = api.Component{Name: c.Name, Detail: fmt.Sprintf("panic: %v", r)}
+		}
+	}()
 	detail, err := c.Ask(ctx)
 	if err != nil {
 		detail = err.Error()

@@ -1,0 +1,64 @@
+package device_test
+
+import (
+	"strconv"
+	"strings"
+	"testing"
+	"unicode"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+const uuid = "GPU-12ab5678-0000-4000-8000-00000000000f"
+
+var ids = map[string]bool{
+	uuid: true, "0": true, "15": true,
+	"": false, "01": false, "-1": false, "0:1": false, uuid + "::2": false, uuid + "-3": false, uuid + "\n": false, "MIG-" + uuid[4:]: false,
+}
+
+func TestOnlyWholeGPUsAreAccepted(t *testing.T) {
+	for id, want := range ids {
+		if err := device.CheckID(id); (err == nil) != want {
+			t.Errorf("CheckID(%q) = %v", id, err)
+		}
+	}
+}
+
+func TestAnIDMeansAUUIDOrAnIndexAndNeverAMinor(t *testing.T) {
+	gpu, lost := device.GPU{GPU: api.GPU{UUID: uuid, Index: 2, Minor: 1}}, device.GPU{GPU: api.GPU{Index: 3}}
+	if !gpu.Is(uuid) || !gpu.Is("2") || gpu.Is("1") || gpu.Is(uuid[:12]) || lost.Is("") {
+		t.Error("an ID means the wrong GPU")
+	}
+}
+
+// wantQuoted checks that a refusal can go to a terminal, whatever was refused.
+func wantQuoted(t *testing.T, err, kind error) {
+	t.Helper()
+	testenv.WantError(t, err, kind, "")
+	if text := err.Error(); len(text) > 1024 || strings.ContainsFunc(text, unicode.IsControl) {
+		t.Fatalf("the message is %q", text)
+	}
+}
+
+func FuzzCheckID(f *testing.F) {
+	for id := range ids {
+		f.Add(id)
+	}
+	f.Fuzz(func(t *testing.T, id string) {
+		if err := device.CheckID(id); err != nil {
+			wantQuoted(t, err, api.ErrUnsupported)
+			return
+		}
+		gpu := device.GPU{GPU: api.GPU{UUID: id, Index: -1}}
+		if index, err := strconv.Atoi(id); err == nil {
+			gpu.GPU = api.GPU{Index: index}
+		} else if len(id) != len(uuid) || !strings.HasPrefix(id, "GPU-") {
+			t.Fatalf("%q is neither an index nor a UUID", id)
+		}
+		if !gpu.Is(id) || device.CheckID(id+"::0") == nil {
+			t.Fatalf("%q does not mean its GPU, or a share of it is accepted", id)
+		}
+	})
+}
