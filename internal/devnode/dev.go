@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -76,15 +77,16 @@ func (d *Dev) classify(thread string) error {
 	if d.hosts = hostDev.Dev == d.filesystem; d.hosts {
 		return nil
 	}
-	onHost, err := mountsOf(d.filesystem, "/proc/self/mountinfo")
+	onHost, err := d.mountsIn("/proc/self/mountinfo")
 	if err != nil {
 		return err
 	}
-	inside, err := mountsOf(d.filesystem, thread+"/mountinfo")
+	inside, err := d.mountsIn(thread + "/mountinfo")
 	if err != nil {
 		return err
 	}
-	if !slices.Contains(inside, mount{point: "/dev", fstype: "tmpfs"}) || len(onHost) > 0 {
+	isDev := func(m *mountinfo.Info) bool { return m.Mountpoint == "/dev" && m.FSType == "tmpfs" }
+	if !slices.ContainsFunc(inside, isDev) || len(onHost) > 0 {
 		return api.Errorf(api.ErrUnsupported, "the container's /dev is not a tmpfs of its own: remove the volume that is mounted at /dev, and run the pod with runc or crun")
 	}
 	// Only now is it known that statfs cannot hang. It tells of the very mount that we hold, of several stacked ones.
@@ -96,6 +98,17 @@ func (d *Dev) classify(thread string) error {
 		return api.Errorf(api.ErrUnsupported, "the container's /dev is mounted nodev, so no device in it would open: restart the container")
 	}
 	return nil
+}
+
+func (d *Dev) mountsIn(table string) ([]*mountinfo.Info, error) {
+	f, err := os.Open(table)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return mountinfo.GetMountsFromReader(f, func(m *mountinfo.Info) (skip, stop bool) {
+		return unix.Mkdev(uint32(m.Major), uint32(m.Minor)) != d.filesystem, false
+	})
 }
 
 // openEntry returns a handle to what is at name in dir, be it a symlink or a FIFO, without opening the file itself.
