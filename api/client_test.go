@@ -67,7 +67,7 @@ func answering(t *testing.T, reply string) (*api.Client, <-chan request) {
 
 func wantError(t *testing.T, err error, kind api.Kind, text string) *api.Error {
 	t.Helper()
-	failure, ok := err.(*api.Error)
+	failure, ok := errors.AsType[*api.Error](err)
 	if !ok || failure.Kind != kind || !strings.Contains(failure.Message, text) {
 		t.Fatalf("got %#v, want an *api.Error of kind %s with %q", err, kind, text)
 	}

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -117,7 +118,22 @@ func (c *Client) call(ctx context.Context, method, path string, object, into any
 	return nil
 }
 
+// send believes a 403 only from a server that is ready: one that has just started refuses everything
+// until it has read its roles, /readyz included.
 func (c *Client) send(ctx context.Context, method, path string, object any) (io.ReadCloser, error) {
+	body, refused := c.sendOnce(ctx, method, path, object)
+	if !apierrors.IsForbidden(refused) {
+		return body, refused
+	}
+	ready, err := c.sendOnce(ctx, http.MethodGet, "/readyz", nil)
+	if err != nil {
+		return nil, api.Errorf(api.ErrUnavailable, "the API server is not ready, so retry; %s", refused.Error())
+	}
+	ready.Close()
+	return c.sendOnce(ctx, method, path, object) // it may have become ready in between
+}
+
+func (c *Client) sendOnce(ctx context.Context, method, path string, object any) (io.ReadCloser, error) {
 	var payload bytes.Buffer
 	if object != nil {
 		if err := json.NewEncoder(&payload).Encode(object); err != nil {

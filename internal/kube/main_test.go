@@ -46,6 +46,7 @@ func newCluster(t *testing.T) cluster {
 		token := r.Header.Get("Authorization")
 		testenv.Reply(w, map[string]any{"status": map[string]bool{"allowed": token != "Bearer modest"}})
 	})
+	c.HandleFunc("/readyz", func(http.ResponseWriter, *http.Request) {})
 	testenv.WriteKubeconfig(t, c.kubeconfig, c.server, "gpu-7", ownToken)
 	return c
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -58,6 +59,26 @@ func TestAServerThatIsDownIsUnavailable(t *testing.T) {
 	c.server.Close()
 	_, _, err := c.Pod(t.Context(), "default", "notebook")
 	testenv.WantError(t, err, api.ErrUnavailable, "does not answer")
+}
+
+func TestAServerThatIsStartingRefusesNobody(t *testing.T) {
+	for refusals, want := range map[int32]error{1: nil, 2: api.ErrUnavailable} {
+		c := newCluster(t)
+		c.client(t)
+		var calls atomic.Int32
+		starting := func(w http.ResponseWriter, _ *http.Request) {
+			if calls.Add(1) <= refusals {
+				testenv.Refuse(w, http.StatusForbidden, "no roles yet", "")
+				return
+			}
+			_, _ = io.WriteString(w, `{"metadata":{"name":"p","uid":"u"}}`)
+		}
+		c.HandleFunc("GET /readyz", starting)
+		c.HandleFunc(podsPath+"p", starting)
+		if _, _, err := c.Pod(t.Context(), "default", "p"); !errors.Is(err, want) || errors.Is(err, api.ErrDenied) {
+			t.Errorf("after %d refusals: got %v, want %v", refusals, err, want)
+		}
+	}
 }
 
 func TestWhatIsReadOfAPod(t *testing.T) {

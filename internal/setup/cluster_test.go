@@ -86,6 +86,7 @@ func (c *cluster) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	stored, exists := c.objects[at]
 	switch {
+	case at == "/readyz":
 	case c.refuse != nil && c.refuse(r):
 		fail(http.StatusForbidden, metav1.StatusReasonForbidden)
 	case r.Method == http.MethodPost && exists:
