@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -122,10 +123,16 @@ func killDuringGracePeriod(s *scene) {
 	s.wantAlive(stubborn)
 	s.must(s.reserved(a))
 	s.awaitState(api.StateRevoking)
+	s.wantText(s.Exec("cat", ledger), `"grace": "1h`)
 
 	// The force is on record too: the next daemon kills without being asked again.
 	answer = s.background("detach", c.Target(), "--force", "--grace", "2s")
-	s.awaitLedger(`"grace": "2s"`)
+	s.Await("the shorter grace period is on record", func() error {
+		if strings.Contains(s.Exec("cat", ledger), `"grace": "1h`) {
+			return errors.New("it is not")
+		}
+		return nil
+	})
 	s.killDaemon()
 	answer()
 	s.awaitOnly(c)

@@ -59,6 +59,7 @@ func accessSurvivesDaemonReload(s *scene) {
 	s.wantAccess(c, own)
 }
 
+// Here too the daemon is stopped, and systemd may deny everything for a moment.
 func accessSurvivesResize(s *scene) {
 	cpu := func(amount string) corev1.ResourceRequirements {
 		list := corev1.ResourceList{corev1.ResourceCPU: resource.MustParse(amount)}
@@ -67,14 +68,12 @@ func accessSurvivesResize(s *scene) {
 	c := s.pod("target", func(pod *corev1.Pod) { pod.Spec.Containers[0].Resources = cpu("500m") })
 	a := s.attach(c)[0]
 	start := s.stop(testnode.Daemon)
-	wantNoGap := s.watch(c, device(a))
 
 	patch := map[string]any{"spec": map[string]any{"containers": []corev1.Container{{Name: c.Name, Resources: cpu("700m")}}}}
 	s.must(s.API(http.MethodPatch, testnode.PodPath(c.Namespace, c.Pod)+"/resize", patch, nil))
 	s.Await("the container is resized", func() error {
 		return equal("its quota", lines(s.Exec("cat", s.cgroupOf(c, "cpu")+"/cpu.cfs_quota_us")), []string{"70000"})
 	})
-	wantNoGap()
 	s.wantAccess(c, a)
 	s.must(equal("/dev/null", lines(s.Probe(c, "/dev/null")), []string{"allowed"}))
 

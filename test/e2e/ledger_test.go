@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"errors"
-	"strings"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/test/testnode"
@@ -83,14 +82,4 @@ func fullDiskChangesNothing(s *scene) {
 func (s *scene) editLedger(program string) {
 	s.Helper()
 	s.WriteFile(ledger, s.Exec("jq", program, ledger))
-}
-
-func (s *scene) awaitLedger(phrase string) {
-	s.Helper()
-	s.Await("the ledger has "+phrase, func() error {
-		if !strings.Contains(s.Exec("cat", ledger), phrase) {
-			return errors.New("it does not")
-		}
-		return nil
-	})
 }

@@ -21,17 +21,23 @@ func (s *scene) checkNothingIsLeft() {
 		if i < 0 {
 			continue
 		}
-		err := s.thawed(c)
+		// The runtime, too, freezes a container for a moment now and then.
+		s.Await(c.Target()+" is not frozen", func() error { return s.unlessEnded(c, s.thawed(c)) })
 		if spec := s.created[i].Spec.Containers[0]; spec.SecurityContext == nil && spec.Resources.Limits.Name(testnode.GPUResource, "").IsZero() {
-			err = errors.Join(err, s.granted(c), s.forgottenBySystemd(c))
-		}
-		if s.Alive(c.PID) { // it may have been on its way out
-			s.must(err)
+			s.must(s.unlessEnded(c, errors.Join(s.granted(c), s.forgottenBySystemd(c))))
 		}
 	}
 	if dev := s.nodeDev(); dev != s.stage.dev {
 		s.Errorf("the node's own /dev changed from\n%s\nto\n%s", s.stage.dev, dev)
 	}
+}
+
+// unlessEnded drops the error of a container that was on its way out.
+func (s *scene) unlessEnded(c testnode.Container, err error) error {
+	if !s.Alive(c.PID) {
+		return nil
+	}
+	return err
 }
 
 // forgottenBySystemd fails if the next daemon-reload would grant a GPU.

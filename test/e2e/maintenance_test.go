@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"errors"
-	"fmt"
 	"net/http"
 	"slices"
 	"time"
@@ -103,22 +102,28 @@ func memoryPressureEvictsTheTargetFirst(s *scene) {
 	a := s.attach(c)[0]
 	s.awaitSlaveRunning(a)
 
-	s.Sh(`sed -i.saved 's/memory.available: "0%"/memory.available: "1Pi"/' "$1"; systemctl restart kubelet`, config)
+	// A soft threshold, since a hard one is taken from the memory that pods can ask for.
+	s.Sh(`cp "$1" "$1.saved"; printf '%s\n' "$2" "$3" >>"$1"; systemctl restart kubelet`, config,
+		"evictionSoft: {memory.available: 1Pi}", "evictionSoftGracePeriod: {memory.available: 0s}")
 	relieve := s.untilEnd(func() { s.Sh(`mv "$1.saved" "$1"; systemctl restart kubelet`, config) })
 	s.Await("the target is evicted", func() error {
 		slave, err := s.Pod(testnode.SlaveNamespace, a.SlavePod)
 		if !s.Alive(c.PID) {
 			return nil
 		}
-		if err != nil || slave.Status.Phase != corev1.PodRunning || slices.ContainsFunc(slave.Status.Conditions, func(c corev1.PodCondition) bool {
-			return c.Type == corev1.DisruptionTarget
-		}) {
-			s.Fatalf("the slave pod went first: %v", errors.Join(err, fmt.Errorf("%+v", slave.Status)))
+		if err != nil || slave.Status.Phase != corev1.PodRunning || evicted(slave.Status) {
+			s.Fatalf("the slave pod went first: %v, with the status %+v", err, slave.Status)
 		}
 		return errors.New("it runs")
 	})
-	s.awaitPodStatus(c.Namespace, c.Pod, "was evicted", func(status corev1.PodStatus) bool { return status.Reason == "Evicted" })
+	s.awaitPodStatus(c.Namespace, c.Pod, "was evicted", evicted)
 	s.awaitAllFree()
 	relieve()
 	s.awaitService(s.pod("next"), 1)
+}
+
+func evicted(status corev1.PodStatus) bool {
+	return slices.ContainsFunc(status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Reason == corev1.PodReasonTerminationByKubelet
+	})
 }

@@ -113,4 +113,7 @@ func (s *scene) installRaceBuild() {
 		s.Fatalf("%s: %v\n%s", strings.Join(args, " "), err, out)
 	}
 	s.Exec("install", binary, "/usr/bin/gpuhotplugd")
+	// Such a build would otherwise sleep for a second whenever it exits.
+	s.Sh(`mkdir "$1"; printf '[Service]\nEnvironment=GORACE=atexit_sleep_ms=0\n' >"$1/race.conf"; systemctl daemon-reload`,
+		"/etc/systemd/system/gpuhotplugd.service.d")
 }
