@@ -1,4 +1,4 @@
-export GPUHOTPLUG_CACHE ?= $(HOME)/.cache/gpuhotplug
+export GPUHOTPLUG_CACHE := $(shell bash -c '. test/node/lib/common.sh && echo "$$cache"')
 export GOARCH := $(shell go env GOARCH)
 # A tag such as v1.2.3 gives 1.2.3. Without one, the number of commits keeps later packages newer.
 export VERSION ?= $(shell git describe --tags --match 'v[0-9]*' 2>/dev/null | sed 's/^v//; s/-/+/; s/-/./' | grep . \

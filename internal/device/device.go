@@ -34,7 +34,7 @@ func Numbers(nodes []Node) []Number {
 type GPU struct {
 	api.GPU
 	// Nodes lead to this GPU alone.
-	Nodes []Node `json:"nodes"`
+	Nodes []Node `json:"nodes,omitempty"`
 	// Control nodes are shared by all GPUs.
-	Control []Node `json:"control"`
+	Control []Node `json:"control,omitempty"`
 }

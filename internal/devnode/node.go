@@ -24,8 +24,10 @@ const (
 	Absent State = iota
 	// Restricted is the device, with a mode that keeps some users out.
 	Restricted
-	// Usable is the device, for every user, or as the host has it.
+	// Usable is the device, for every user, or as the host's /dev has it.
 	Usable
+	// Bound is the host's node, mounted there when the container started, as NVIDIA's legacy hook does.
+	Bound
 )
 
 // State looks at the node's path.
@@ -59,7 +61,7 @@ func (d *Dev) Make(node device.Node) error {
 		return api.Errorf(api.ErrUnsupported, "%s in the container is something other than device %v: remove it there, then retry", node.Path, node.Number)
 	}
 	defer entry.Close()
-	if state == Usable {
+	if state != Restricted {
 		return nil
 	}
 	// The umask has cut the mode. Go through the descriptor, since the name may be a symlink by now.
@@ -98,8 +100,10 @@ func (d *Dev) open(node device.Node) (*os.File, State, error) {
 		entry.Close()
 		return nil, Absent, nil
 	}
-	// A node on another filesystem is bound in from the host, whose mode we must not change.
-	if stat.Mode&mode == mode || d.hosts || filesystemOf(stat) != d.filesystem {
+	if filesystemOf(stat) != d.filesystem {
+		return entry, Bound, nil
+	}
+	if stat.Mode&mode == mode || d.hosts {
 		return entry, Usable, nil
 	}
 	return entry, Restricted, nil

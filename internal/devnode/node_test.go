@@ -137,7 +137,7 @@ func TestANodeThatIsBoundInKeepsItsMode(t *testing.T) {
 	keepsAsIs(t, root+"/hosts")
 	dev := open(t, p)
 	must(t, dev.Make(gpu))
-	wantState(t, dev, devnode.Usable)
+	wantState(t, dev, devnode.Bound)
 }
 
 func TestASwapDuringTheCallChangesNothingOutside(t *testing.T) {

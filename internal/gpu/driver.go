@@ -45,33 +45,42 @@ func (d *Driver) Version() (string, error) {
 	})
 }
 
-// Computing returns the processes that have a context on a GPU.
-func (d *Driver) Computing(uuid string) ([]int, error) {
-	return withNVML(d, func() ([]int, error) {
-		gpu, ret := d.nvml.DeviceGetHandleByUUID(uuid)
-		if ret != nvml.SUCCESS {
-			return nil, failure("find "+uuid, ret)
+// Computing returns, by UUID, the processes that have a context on the GPUs.
+// With an error it still returns those of the GPUs that answered.
+func (d *Driver) Computing(uuids []string) (map[string][]int, error) {
+	return withNVML(d, func() (map[string][]int, error) {
+		pids, errs := map[string][]int{}, make([]error, len(uuids))
+		for i, uuid := range uuids {
+			pids[uuid], errs[i] = d.computing(uuid)
 		}
-		var pids []int
-		for symbol, list := range map[string]func() ([]nvml.ProcessInfo, nvml.Return){
-			"nvmlDeviceGetComputeRunningProcesses":    gpu.GetComputeRunningProcesses,
-			"nvmlDeviceGetGraphicsRunningProcesses":   gpu.GetGraphicsRunningProcesses,
-			"nvmlDeviceGetMPSComputeRunningProcesses": gpu.GetMPSComputeRunningProcesses,
-		} {
-			if !d.has(symbol) {
-				continue
-			}
-			processes, ret := list()
-			if ret != nvml.SUCCESS && ret != nvml.ERROR_NOT_SUPPORTED {
-				return nil, failure("list the processes of "+uuid, ret)
-			}
-			for _, p := range processes {
-				pids = append(pids, int(p.Pid))
-			}
-		}
-		slices.Sort(pids)
-		return slices.Compact(pids), nil
+		return pids, errors.Join(errs...)
 	})
+}
+
+func (d *Driver) computing(uuid string) ([]int, error) {
+	gpu, ret := d.nvml.DeviceGetHandleByUUID(uuid)
+	if ret != nvml.SUCCESS {
+		return nil, failure("find "+uuid, ret)
+	}
+	var pids []int
+	for symbol, list := range map[string]func() ([]nvml.ProcessInfo, nvml.Return){
+		"nvmlDeviceGetComputeRunningProcesses":    gpu.GetComputeRunningProcesses,
+		"nvmlDeviceGetGraphicsRunningProcesses":   gpu.GetGraphicsRunningProcesses,
+		"nvmlDeviceGetMPSComputeRunningProcesses": gpu.GetMPSComputeRunningProcesses,
+	} {
+		if !d.has(symbol) {
+			continue
+		}
+		processes, ret := list()
+		if ret != nvml.SUCCESS && ret != nvml.ERROR_NOT_SUPPORTED {
+			return nil, failure("list the processes of "+uuid, ret)
+		}
+		for _, p := range processes {
+			pids = append(pids, int(p.Pid))
+		}
+	}
+	slices.Sort(pids)
+	return slices.Compact(pids), nil
 }
 
 // has reports whether the library has a version of a function. go-nvml calls the newest that it finds.

@@ -17,7 +17,7 @@ import (
 
 func wantComputing(t *testing.T, d *Driver, want ...int) {
 	t.Helper()
-	if got, err := d.Computing("GPU-a"); err != nil || !slices.Equal(got, want) {
+	if got, err := d.Computing([]string{"GPU-a"}); err != nil || !slices.Equal(got["GPU-a"], want) {
 		t.Errorf("Computing = %v, %v, want %v", got, err, want)
 	}
 }
@@ -32,10 +32,14 @@ func TestComputingJoinsTheThreeLists(t *testing.T) {
 	wantComputing(t, m.Driver, 1, 2, 4)
 
 	m.set("faults", "nvmlDeviceGetGraphicsRunningProcesses * 999")
-	_, err := m.Computing("GPU-a")
+	_, err := m.Computing([]string{"GPU-a"})
 	testenv.WantError(t, err, api.ErrUnavailable, "list the processes of GPU-a")
-	_, err = m.Computing("GPU-c")
+	m.set("faults", "")
+	got, err := m.Computing([]string{"GPU-c", "GPU-b"})
 	testenv.WantError(t, err, api.ErrUnavailable, "find GPU-c")
+	if !slices.Equal(got["GPU-b"], []int{5}) {
+		t.Errorf("a GPU that does not answer hid another's processes: %v", got)
+	}
 }
 
 func TestOnlyFunctionsThatTheLibraryHasAreCalled(t *testing.T) {

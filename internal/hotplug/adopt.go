@@ -7,7 +7,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/cri"
-	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 )
@@ -60,11 +60,11 @@ func (p *pass) adopt(ctx context.Context, slave reserve.Slave) (bool, error) {
 	if ids = slices.DeleteFunc(ids, p.claimed); len(ids) == 0 {
 		return false, nil
 	}
-	found, err := p.attachmentsOf(slave, ids)
-	if err != nil {
+	c, running, err := p.locate(ctx)
+	if err != nil || !rebuilding && (!running || c.Privileged) {
 		return false, err
 	}
-	c, running, err := p.locate(ctx)
+	found, err := p.attachmentsOf(slave, ids)
 	if err != nil {
 		return false, err
 	}
@@ -76,10 +76,10 @@ func (p *pass) adopt(ctx context.Context, slave reserve.Slave) (bool, error) {
 		if err != nil {
 			return false, err
 		}
-		open, gifts = slices.Contains(allowed, true), p.presumedGifts(found, c, books)
+		open, gifts = slices.Contains(allowed, true), p.presumedGifts(found, c)
 	}
 	// With the ledger intact, only access that nobody else can have given speaks against it.
-	if !rebuilding && (!open || len(gifts) == 0) {
+	if !rebuilding && (!open || !slices.ContainsFunc(gifts, func(g ledger.Gift) bool { return slices.Contains(found.nodes(), g.Node) })) {
 		return false, nil
 	}
 	err = p.parts.Ledger.Update(func(s *ledger.State) {
@@ -120,20 +120,19 @@ func (p *pass) attachmentsOf(slave reserve.Slave, ids []string) (attachments, er
 	return found, nil
 }
 
-// presumedGifts returns the devices of the attachments that the container did not get at its start.
-func (p *pass) presumedGifts(list attachments, c cri.Container, books reserve.Allocations) (gifts []ledger.Gift) {
+// presumedGifts returns the devices of the attachments that the container did not get at its start:
+// from the runtime, which lists them, or from NVIDIA's legacy hook, which mounts them.
+func (p *pass) presumedGifts(list attachments, c cri.Container) (gifts []ledger.Gift) {
 	if c.Privileged {
 		return nil
 	}
-	nodes := list.nodes()
-	// NVIDIA's legacy hook brings control nodes with a container's own GPUs, and the runtime does not list them.
-	if !slices.ContainsFunc(books, func(b reserve.Allocation) bool {
-		return b.Namespace == p.target.Namespace && b.Pod == p.target.Pod && b.Container == p.target.Container
-	}) {
-		nodes = union(nodes, list.control())
-	}
-	for _, node := range where(nodes, func(n device.Node) bool { return !slices.Contains(c.Devices, n.Number) }) {
-		gifts = append(gifts, ledger.Gift{Node: node, Rule: true, File: true})
+	ref, _ := p.ref()
+	nodes := union(list.nodes(), list.control())
+	states, err := p.parts.Devices.Nodes(ref, nodes) // a container that hides its /dev must not keep a GPU by that
+	for i, node := range nodes {
+		if !slices.Contains(c.Devices, node.Number) && (err != nil || states[i] != devnode.Bound) {
+			gifts = append(gifts, ledger.Gift{Node: node, Rule: true, File: true})
+		}
 	}
 	return gifts
 }

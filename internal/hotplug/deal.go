@@ -4,10 +4,9 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"sync"
 	"time"
 
-	"github.com/gpuhotplug/gpuhotplug/api"
-	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 )
@@ -53,10 +52,10 @@ func (p *pass) reserveAgain(ctx context.Context) error {
 	if time.Now().Before(p.note.nextDeal) {
 		return nil
 	}
+	p.restored = true
 	var err error
-	for _, a := range lost {
-		failure := p.deal(ctx, attachments{a})
-		p.restored, err = p.restored || failure == nil, cmp.Or(err, failure)
+	for _, gang := range lost.groupBy(func(a ledger.Attachment) string { return a.Gang }) { // a slave pod names its gang
+		err = cmp.Or(err, p.deal(ctx, gang))
 	}
 	if err != nil {
 		p.note.dealDelay = min(max(2*p.note.dealDelay, firstDealDelay), lastDealDelay)
@@ -65,111 +64,58 @@ func (p *pass) reserveAgain(ctx context.Context) error {
 	return err
 }
 
-// deal reserves a GPU for each of wants, or none. The device plugin picks the GPUs, so it goes on reserving
-// until it has been dealt suitable ones, and then releases the rest.
-//
+// deal reserves a GPU for each of wants: for an attach all or none, and of lost ones as many as it can.
 // The slave pods are recorded only at the end. After a crash they are strays, which the next pass deletes.
 func (p *pass) deal(ctx context.Context, wants attachments) error {
+	stopGuard := p.guard(ctx)
+	defer stopGuard()
 	pod, err := p.askPod(ctx)
 	if err != nil {
 		return err
 	}
-	inventory, err := p.parts.Driver.Inventory()
-	if err != nil {
-		return err
+	h := &hand{pass: p, claim: reserve.Claim{Target: p.target, Gang: wants[0].Gang, Grace: pod.Grace}, fresh: wants[0].Phase == ledger.Reserving}
+	if h.fresh { // a lost GPU is known already, and must be reserved again also while the driver is down
+		if h.inventory, err = p.parts.Driver.Inventory(); err != nil {
+			return err
+		}
 	}
 	if err := acquire(ctx, p.pool); err != nil {
 		return err
 	}
 	defer p.pool.Release(1)
-	free, err := p.freeFor(ctx, wants)
-	if err != nil {
-		return err
-	}
 
-	claim := reserve.Claim{Target: p.target, Gang: wants[0].Gang, Grace: pod.Grace}
-	kept, spare, err := p.draw(ctx, claim, wants, free)
-	if err == nil {
-		err = p.assign(wants, kept, inventory)
+	err = h.draw(ctx, wants)
+	stopGuard()
+	if len(h.dealt) > 0 && (err == nil || !h.fresh) {
+		err = cmp.Or(h.record(), err)
 	}
-	if err != nil {
-		spare = append(spare, kept...)
-	}
-	if len(spare) > 0 {
-		var names []string
-		for _, r := range spare {
-			names = append(names, r.Slave)
-		}
-		p.err = cmp.Or(p.err, p.parts.Pool.Release(ctx, names))
+	unused := where(h.slaves, func(name string) bool {
+		return !slices.ContainsFunc(p.mine(), func(a ledger.Attachment) bool { return a.SlavePod == name })
+	})
+	if len(unused) > 0 {
+		p.steps(ctx, func(ctx context.Context) error { return p.parts.Pool.Release(ctx, unused) })
 	}
 	return err
 }
 
-// draw reserves until it has a suitable GPU for each of wants, out of a number that are free.
-func (p *pass) draw(ctx context.Context, claim reserve.Claim, wants attachments, free int) (kept, spare []reserve.Reservation, err error) {
-	for missing := len(wants); missing > 0; {
-		if missing > free {
-			return kept, spare, api.Errorf(api.ErrUnavailable, "the device plugin deals no GPU that suits: retry")
-		}
-		pods, gpusEach := missing, 1
-		if claim.Gang != "" {
-			pods, gpusEach = 1, missing
-		}
-		drawn, err := p.parts.Pool.Reserve(ctx, claim, pods, gpusEach)
-		if err != nil {
-			return kept, append(spare, drawn...), err
-		}
-		free -= missing
-		for _, r := range drawn {
-			if slices.ContainsFunc(r.DeviceIDs, func(id string) bool { return !p.suits(wants[0], id) }) {
-				spare = append(spare, r)
-			} else {
-				kept, missing = append(kept, r), missing-len(r.DeviceIDs)
+// guard looks after the container's other GPUs until stop is called. A deal can wait long for the pool
+// or the scheduler, and meanwhile nothing else gets the container's lock.
+func (p *pass) guard(ctx context.Context) (stop func()) {
+	stopped := make(chan struct{})
+	var guarding sync.WaitGroup
+	guarding.Go(func() {
+		for {
+			select {
+			case <-stopped:
+				return
+			case <-time.After(waitPoll):
+				g := p.newPass(p.target) // what fails here fails again in the next pass, which reports it
+				g.steps(ctx, g.checkSlaves, g.revoke, g.checkBooks, g.followContainer, g.revoke, g.drain, g.restore)
 			}
 		}
-	}
-	return kept, spare, nil
-}
-
-// suits reports whether an attachment can use a GPU: its own again, or for a new one any that no other has.
-// A GPU that is free in the books can still be another's, whose slave pod was lost and whose holders live.
-func (m *Manager) suits(a ledger.Attachment, id string) bool {
-	if a.Phase == ledger.Reserving {
-		return !m.claimed(id)
-	}
-	return a.GPU.Is(id)
-}
-
-func (p *pass) assign(wants attachments, reservations []reserve.Reservation, inventory []device.GPU) error {
-	assigned := map[string]ledger.Attachment{}
-	for _, r := range reservations {
-		for _, id := range r.DeviceIDs {
-			a := wants[len(assigned)]
-			a.SlavePod, a.DeviceID = r.Slave, id
-			if a.Phase == ledger.Reserving {
-				gpu, err := identify(inventory, id)
-				if err != nil {
-					return err
-				}
-				a.Phase, a.GPU = ledger.Granting, gpu
-			}
-			assigned[a.ID] = a
-		}
-	}
-	if err := p.parts.Ledger.Update(wants.edit(func(a *ledger.Attachment) { *a = assigned[a.ID] })); err != nil {
-		return err
-	}
-	p.dealt = append(p.dealt, wants...)
-	return nil
-}
-
-func identify(inventory []device.GPU, id string) (device.GPU, error) {
-	if err := device.CheckID(id); err != nil {
-		return device.GPU{}, err
-	}
-	i := slices.IndexFunc(inventory, func(g device.GPU) bool { return g.Is(id) && len(g.Nodes) > 0 })
-	if i < 0 {
-		return device.GPU{}, api.Errorf(api.ErrUnavailable, "the kubelet dealt GPU %s, which does not answer the driver: check nvidia-smi and dmesg on the node", id)
-	}
-	return inventory[i], nil
+	})
+	return sync.OnceFunc(func() {
+		close(stopped)
+		guarding.Wait()
+	})
 }

@@ -74,20 +74,22 @@ func (p *pass) end(held attachments, sought []container.Sought) error {
 			p.lookAgainIn(holderPoll)
 		}
 	}
-	signal := func(list attachments, sig syscall.Signal) error {
-		if len(list) == 0 {
-			return nil
-		}
-		err := p.parts.Processes.Signal(ref, where(sought, func(s container.Sought) bool {
-			return slices.ContainsFunc(list, func(a ledger.Attachment) bool { return a.GPU.UUID == s.UUID })
-		}), sig)
-		// The grace period runs even if the signal failed, or a container could stop the clock.
-		if first := where(list, func(a ledger.Attachment) bool { return a.Leave.KillAt.IsZero() }); len(first) > 0 {
-			p.parts.Ledger.Note(first.edit(func(a *ledger.Attachment) { a.Leave.KillAt = time.Now().Add(time.Duration(a.Leave.Grace)) }))
-		}
-		return err
+	err := cmp.Or(p.signal(toTerminate, sought, syscall.SIGTERM), p.signal(toKill, sought, syscall.SIGKILL))
+	// The clock starts even if the signal failed or no holder is ours to end, or a tenant could keep it from running.
+	if first := where(held, func(a ledger.Attachment) bool { return a.Leave.KillAt.IsZero() }); len(first) > 0 {
+		p.parts.Ledger.Note(first.edit(func(a *ledger.Attachment) { a.Leave.KillAt = time.Now().Add(time.Duration(a.Leave.Grace)) }))
 	}
-	return cmp.Or(signal(toTerminate, syscall.SIGTERM), signal(toKill, syscall.SIGKILL))
+	return err
+}
+
+func (p *pass) signal(list attachments, sought []container.Sought, sig syscall.Signal) error {
+	if len(list) == 0 {
+		return nil
+	}
+	ref, _ := p.ref()
+	return p.parts.Processes.Signal(ref, where(sought, func(s container.Sought) bool {
+		return slices.ContainsFunc(list, func(a ledger.Attachment) bool { return a.GPU.UUID == s.UUID })
+	}), sig)
 }
 
 // killPatience is how long a process may take to go after SIGKILL before it counts as one that will not die.

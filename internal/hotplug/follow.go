@@ -4,12 +4,16 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
 	"github.com/gpuhotplug/gpuhotplug/internal/cri"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 )
+
+// crashLoopPoll is the time between questions about a pod whose container stays down.
+const crashLoopPoll = 2500 * time.Millisecond
 
 // followContainer finds the container's current run, and lets its GPUs go once its pod has ended.
 func (p *pass) followContainer(ctx context.Context) error {
@@ -27,19 +31,25 @@ func (p *pass) followContainer(ctx context.Context) error {
 		return nil
 	}
 	p.stopped = cmp.Or(err, api.Errorf(api.ErrNotFound, "container %q of pod %s/%s is not running: wait until it is, then retry", p.target.Container, p.target.Namespace, p.target.Pod))
-
-	// That the runtime lacks the container proves nothing: it may be about to restart.
-	staying := p.mine(ledger.Attached)
-	if len(staying) == 0 {
-		return err
+	if staying := p.mine(ledger.Attached); len(staying) > 0 {
+		return cmp.Or(err, p.dismissIfEnded(ctx, staying))
 	}
-	pod, podErr := p.askPod(ctx)
-	if pod.Finished {
-		p.dismiss(staying, ledger.Leave{Reason: ledger.PodEnded, OnBusy: ledger.Wait})
+	return err
+}
+
+// dismissIfEnded asks the API server about a container that is not running, since it may be about to restart.
+func (p *pass) dismissIfEnded(ctx context.Context, staying attachments) error {
+	p.lookAgainIn(waitPoll)
+	if time.Now().Before(p.note.nextAsk) {
 		return nil
 	}
-	p.lookAgainIn(waitPoll)
-	return cmp.Or(err, podErr)
+	pod, err := p.askPod(ctx)
+	if pod.Finished || slices.Contains(pod.Done, p.target.Container) {
+		p.dismiss(staying, ledger.Leave{Reason: ledger.PodEnded, OnBusy: ledger.Wait})
+	} else if err == nil && !pod.Terminating && p.note.state == api.StateWaitingForContainer {
+		p.note.nextAsk = time.Now().Add(crashLoopPoll)
+	}
+	return err
 }
 
 // mayStay reports whether a holder would get a leaving attachment back.
@@ -51,14 +61,14 @@ func (p *pass) locate(ctx context.Context) (cri.Container, bool, error) {
 	if !running {
 		return c, false, err
 	}
+	old := p.grantOf(p.target)
+	if old != nil && old.Container.ID == c.ID {
+		running, err = p.parts.Processes.Running(container.Ref(old.Container)) // the runtime learns of an exit after the kernel
+		return c, running, err
+	}
 	ref, err := p.parts.Processes.Locate(c.ID, c.PID)
 	if err != nil {
 		return c, false, err
-	}
-	old := p.grantOf(p.target)
-	if old != nil && container.Ref(old.Container) == ref {
-		running, err = p.parts.Processes.Running(ref) // the runtime learns of an exit after the kernel
-		return c, running, err
 	}
 	// The old run's cgroup can outlive its first process, and nothing would remember it after this.
 	if old != nil && len(old.Gifts) > 0 {

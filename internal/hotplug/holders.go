@@ -29,20 +29,26 @@ func (m *Manager) holdersAcross(list attachments) (holders []api.Process, err er
 // It leaves out those that the container can open by its own right, whose holders are not our concern.
 func (p *pass) seek(list attachments) ([]container.Sought, error) {
 	var sought []container.Sought
+	var uuids []string
 	for _, a := range list {
 		enforced, err := p.enforced(a)
 		if err != nil {
 			return nil, err
 		}
-		if !enforced {
-			continue
+		if enforced {
+			sought, uuids = append(sought, container.Sought{UUID: a.GPU.UUID, Nodes: a.GPU.Nodes}), append(uuids, a.GPU.UUID)
 		}
-		// The driver's list only adds to the scan of /proc, and a broken driver must not pin its GPU.
-		computing, err := p.parts.Driver.Computing(a.GPU.UUID)
-		if err != nil {
-			p.parts.Log.Debug("looking for holders without the driver's list", "error", err)
-		}
-		sought = append(sought, container.Sought{UUID: a.GPU.UUID, Nodes: a.GPU.Nodes, Computing: computing})
+	}
+	if len(sought) == 0 {
+		return nil, nil
+	}
+	// The driver's list only adds to the scan of /proc, and a broken driver must not pin its GPU.
+	computing, err := p.parts.Driver.Computing(uuids)
+	if err != nil {
+		p.parts.Log.Debug("looking for holders without the driver's list", "error", err)
+	}
+	for i := range sought {
+		sought[i].Computing = computing[sought[i].UUID]
 	}
 	return sought, nil
 }

@@ -39,6 +39,8 @@ type note struct {
 	state api.AttachmentState
 	// trouble is the last error, which is reported only once.
 	trouble string
+	// nextAsk is when to ask again whether the pod of a stopped container has ended.
+	nextAsk time.Time
 	// nextDeal and dealDelay space out the attempts to reserve a GPU again.
 	nextDeal  time.Time
 	dealDelay time.Duration

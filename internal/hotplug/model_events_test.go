@@ -65,7 +65,7 @@ func (m *model) drawEvent(t *rapid.T) func() {
 		{"the container starts", func() { m.start(to) }},
 		{"the pod is replaced", func() {
 			if p := m.pods[to.Pod]; p != nil {
-				m.createPod(pod{name: p.name, containers: p.containers, privileged: p.privileged})
+				m.createPod(pod{name: p.name, containers: p.containers, privileged: p.privileged, hooked: p.hooked, seesAll: p.seesAll})
 			}
 		}},
 		{"the pod finishes", onRun(func(r *run) { m.finishPod(r.pod) })},

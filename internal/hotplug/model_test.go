@@ -35,8 +35,12 @@ func TestModel(t *testing.T) {
 			m := &model{daemon: newDaemon(t), owed: map[string]target.Target{}}
 			m.pouncing = rapid.Bool().Draw(t, "pouncing")
 			m.createPod(pod{name: "a", containers: []string{"main", "side"}})
-			m.createPod(pod{name: "b"})
-			m.createPod(pod{name: "root", privileged: true})
+			m.createPod(pod{name: "b", hooked: true})
+			unconfined := pod{name: "root", privileged: true}
+			if rapid.Bool().Draw(t, "by the hook") {
+				unconfined = pod{name: "root", hooked: true, seesAll: true}
+			}
+			m.createPod(unconfined)
 			t.Repeat(map[string]func(*rapid.T){
 				"attach": m.randomAttach, "attach again": m.randomAttach, "detach": m.randomDetach,
 				"event": func(t *rapid.T) { m.drawEvent(t)() }, "another event": func(t *rapid.T) { m.drawEvent(t)() },

@@ -52,7 +52,7 @@ type Pool interface {
 // Driver is the GPUs' driver.
 type Driver interface {
 	Inventory() ([]device.GPU, error)
-	Computing(uuid string) ([]int, error)
+	Computing(uuids []string) (map[string][]int, error)
 }
 
 // Devices are a container's cgroup rules and device nodes. See [container.Host].

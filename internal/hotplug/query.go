@@ -37,8 +37,8 @@ func (m *Manager) GPUs(ctx context.Context) (api.GPUsResult, error) {
 	if err != nil {
 		return api.GPUsResult{}, err
 	}
-	books = m.withoutFinished(ctx, books)
-	offered, _ := m.parts.Pool.Offered(ctx) // then no GPU shows as free, and status says why
+	books, _ = m.withoutFinished(ctx, books) // the kubelet's word is the best there is, then
+	offered, _ := m.parts.Pool.Offered(ctx)  // then no GPU shows as free, and status says why
 	result := api.GPUsResult{GPUs: []api.GPUStatus{}}
 	for _, gpu := range inventory {
 		status := api.GPUStatus{GPU: gpu.GPU, State: api.GPUFree, Holders: m.ownersOf(gpu.Is, books)}

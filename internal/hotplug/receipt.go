@@ -57,9 +57,7 @@ func (m *Manager) receipt(r request) (ledger.Receipt, bool) {
 
 // onRecord returns those of a receipt's attachments that the ledger still has.
 func (m *Manager) onRecord(receipt ledger.Receipt) attachments {
-	return where(m.all(), func(a ledger.Attachment) bool {
-		return slices.ContainsFunc(receipt.Attachments, func(b api.Attachment) bool { return b.ID == a.ID })
-	})
+	return where(m.all(), attachments(receipt.Attachments).has)
 }
 
 // answer returns a receipt's attachments in their present state, which for a late retry may be detached.
@@ -67,11 +65,12 @@ func (m *Manager) answer(receipt ledger.Receipt, warnings []api.Warning) api.Res
 	result := api.Result{Attachments: []api.Attachment{}, Warnings: warnings}
 	present := m.onRecord(receipt)
 	for _, then := range receipt.Attachments {
-		then.State = api.StateDetached
-		if i := slices.IndexFunc(present, func(a ledger.Attachment) bool { return a.ID == then.ID }); i >= 0 {
-			then = m.present(present[i])
+		described := describe(then)
+		described.State = api.StateDetached
+		if now := where(present, attachments{then}.has); len(now) > 0 {
+			described = m.present(now[0])
 		}
-		result.Attachments = append(result.Attachments, then)
+		result.Attachments = append(result.Attachments, described)
 	}
 	return result
 }
@@ -83,12 +82,12 @@ func addReceipt(s *ledger.State, r request, list attachments) {
 }
 
 func updateReceipt(s *ledger.State, id string, list attachments) {
-	var described []api.Attachment
-	for _, a := range list {
-		described = append(described, describe(a))
+	list = slices.Clone(list)
+	for i := range list {
+		list[i].GPU.Nodes, list[i].GPU.Control = nil, nil // receipts are most of the ledger, which is written whole
 	}
 	if i := slices.IndexFunc(s.Receipts, func(r ledger.Receipt) bool { return r.Request == id }); i >= 0 {
-		s.Receipts[i].Attachments = described
+		s.Receipts[i].Attachments = list
 	}
 }
 

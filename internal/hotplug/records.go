@@ -41,10 +41,14 @@ func (list attachments) edit(change func(*ledger.Attachment)) func(*ledger.State
 
 // byRequest groups the attachments by the request that asked for them.
 func (list attachments) byRequest() []attachments {
+	return list.groupBy(func(a ledger.Attachment) string { return a.Request })
+}
+
+func (list attachments) groupBy(key func(ledger.Attachment) string) []attachments {
 	var groups []attachments
 	for _, a := range list {
 		if !slices.ContainsFunc(groups, func(g attachments) bool { return g.has(a) }) {
-			groups = append(groups, where(list, func(b ledger.Attachment) bool { return b.Request == a.Request }))
+			groups = append(groups, where(list, func(b ledger.Attachment) bool { return key(b) == key(a) }))
 		}
 	}
 	return groups

@@ -166,6 +166,22 @@ func TestAFullDiskFailsRequestsAndChangesNothing(t *testing.T) {
 	}
 }
 
+func TestADetachDoesNotSucceedPastAStraySlavePod(t *testing.T) {
+	d := newDaemon(t)
+	c := d.createPod(pod{name: "nb"}).target("main")
+	d.look()
+	if _, err := d.Reserve(t.Context(), reserve.Claim{Target: c}, 1, 1); err != nil {
+		t.Fatal(err)
+	}
+	d.down[driver] = true
+	_, err := d.m.Detach(t.Context(), api.DetachRequest{All: true})
+	wantError(t, err, api.ErrUnavailable, "not in the ledger")
+	d.deletePod("nb")
+	if _, err := d.m.Detach(t.Context(), api.DetachRequest{All: true}); err != nil || len(d.slaves) > 0 {
+		t.Fatalf("with the pod gone: error %v, %d slave pods", err, len(d.slaves))
+	}
+}
+
 func TestAPrivilegedContainerGetsAWarningAndKeepsEverything(t *testing.T) {
 	d := newDaemon(t)
 	c := d.createPod(pod{name: "root", privileged: true}).target("main")

@@ -75,7 +75,7 @@ func explain(reason ledger.Reason) string {
 	case ledger.Undone:
 		return "its attach could not be finished"
 	case ledger.PodEnded:
-		return "the pod has ended"
+		return "the container has ended for good"
 	case ledger.Reclaimed:
 		return "its slave pod was evicted"
 	case ledger.Taken:

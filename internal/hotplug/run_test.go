@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -93,6 +94,13 @@ func TestTheTarget(t *testing.T) {
 		s.wait(lastRetry)
 		s.expect("it gets the GPU with a new one", s.open)
 	})
+	running(t, "ends for good while its pod goes on", func(_ *testing.T, s scene) {
+		s.happens(func() { s.stop(s.c) })
+		s.wait(time.Minute)
+		s.happens(func() { s.pods["nb"].done = []string{"main"} })
+		s.wait(crashLoopPoll + waitPoll)
+		s.expect("the GPU is free", s.empty)
+	})
 	running(t, "loses its grant", func(_ *testing.T, s scene) {
 		s.happens(func() { clear(s.running(s.c).rules) })
 		s.wait(auditInterval)
@@ -104,7 +112,7 @@ func TestTheSlavePod(t *testing.T) {
 	running(t, "is evicted", func(_ *testing.T, s scene) {
 		var holder *proc
 		s.happens(func() { holder = s.hold(s.c, s.gpu, proc{clings: true}); s.evict(s.slaveOf(s.gpu)) })
-		s.wait(defaultGrace)
+		s.wait(podGrace)
 		s.expect("the holder is in its grace period", func() bool { return !s.open() && s.held() && !holder.terminated.IsZero() })
 		s.wait(2 * time.Second)
 		s.expect("the GPU was reclaimed", func() bool { return s.empty() && !s.held() && len(s.window) == 0 })
@@ -122,6 +130,51 @@ func TestTheSlavePod(t *testing.T) {
 		s.happens(func() { s.hold(s.c, s.gpu, proc{}); s.firstDealt = 1; s.forceDelete(s.slaveOf(s.gpu)) })
 		s.wait(time.Second)
 		s.expect("the same GPU is reserved again", func() bool { return s.open() && s.held() && len(s.slaves) == 1 && s.slaveOf(s.gpu) != nil })
+	})
+	running(t, "is evicted while a sidecar holds the GPU", func(_ *testing.T, s scene) {
+		s.happens(func() { s.hold(s.c, s.gpu, proc{beside: true}); s.evict(s.slaveOf(s.gpu)) })
+		s.wait(2 * time.Minute)
+		s.expect("the GPU is reserved again", func() bool { return s.held() && s.slaveOf(s.gpu) != nil && s.slaveOf(s.gpu).Evicted.IsZero() })
+	})
+	running(t, "is force-deleted while the driver is down", func(_ *testing.T, s scene) {
+		s.happens(func() { s.down[driver] = true; s.forceDelete(s.slaveOf(s.gpu)) })
+		s.expect("the GPU is reserved again", s.open)
+	})
+	running(t, "is force-deleted while an attach waits for the scheduler", func(t *testing.T, s scene) {
+		s.happens(func() { s.scheduling, s.firstDealt = 10*time.Second, 1 })
+		attached := make(chan error)
+		go func() {
+			_, err := s.m.Attach(t.Context(), attachTo(s.c, 1, false))
+			attached <- err
+		}()
+		s.wait(time.Second)
+		s.happens(func() { s.scheduling = 0; s.forceDelete(s.slaveOf(s.gpu)) })
+		s.wait(waitPoll)
+		s.expect("access ends meanwhile", func() bool { return !s.open() })
+		if err := <-attached; err != nil {
+			t.Fatal(err)
+		}
+		s.wait(time.Second)
+		s.expect("the container has both GPUs", func() bool { return s.open() && len(s.slaves) == 2 })
+	})
+	running(t, "of a gang is force-deleted", func(_ *testing.T, s scene) {
+		gang := s.attach(s.c, 3, true)
+		s.happens(func() { s.draws, s.firstDealt = 0, 3; s.forceDelete(s.slaves[gang[0].SlavePod]) })
+		s.expect("one draw gets all of it back", func() bool { return s.draws == 1 && len(s.free()) == 0 })
+	})
+	running(t, "is lost while a finished pod is listed and the API server is down", func(_ *testing.T, s scene) {
+		s.happens(func() {
+			s.hold(s.c, s.gpu, proc{})
+			s.finishPod(s.createPod(pod{name: "done"}))
+			s.finished = reserve.Allocations{{DeviceID: s.gpu.UUID, Namespace: "ml", Pod: "done"}}
+			s.down[apiServer] = true
+			s.forceDelete(s.slaveOf(s.gpu))
+		})
+		s.wait(time.Minute)
+		s.expect("access ends, and nothing is killed on a guess", func() bool { return !s.open() && s.held() })
+		s.happens(func() { clear(s.down) })
+		s.wait(lastDealDelay + waitPoll)
+		s.expect("the GPU is reserved again", s.open)
 	})
 	running(t, "is force-deleted and cannot be replaced", func(t *testing.T, s scene) {
 		s.happens(func() { s.hold(s.c, s.gpu, proc{clings: true}); s.cordoned = true; s.forceDelete(s.slaveOf(s.gpu)) })

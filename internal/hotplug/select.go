@@ -4,12 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
-	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -35,23 +35,37 @@ func (m *Manager) scope(ctx context.Context, req api.DetachRequest) ([]target.Ta
 
 // settle finishes or undoes what a crash left of attaches to a locked container, so that a detach sees all that it has.
 func (m *Manager) settle(ctx context.Context, t target.Target) error {
-	strayed := func() bool {
-		slaves, err := m.parts.Pool.Slaves(ctx)
-		return err != nil || slices.ContainsFunc(m.strays(slaves), func(s reserve.Slave) bool { return s.Target == t })
-	}
-	lost := m.parts.Ledger.View().Rebuilding
 	p := m.newPass(t)
-	if len(p.mine(ledger.Reserving, ledger.Granting)) > 0 || lost && strayed() {
-		p.converge(ctx)
+	if len(p.mine(ledger.Reserving, ledger.Granting)) == 0 && p.unaccounted(ctx) == nil {
+		return nil
 	}
-	if lost && strayed() {
-		return rebuilding(p.err)
+	p.converge(ctx)
+	// With the ledger whole, a stray gives no access. It must not hold up taking back what does.
+	if len(p.mine()) > 0 && !m.parts.Ledger.View().Rebuilding {
+		return nil
+	}
+	if err := p.unaccounted(ctx); err != nil {
+		return api.Errorf(api.ErrUnavailable, "%w: %w", err, cmp.Or(p.err, errors.New("retry")))
+	}
+	return nil
+}
+
+// unaccounted fails if the container may have a slave pod that the ledger lacks.
+func (p *pass) unaccounted(ctx context.Context) error {
+	slaves, err := p.parts.Pool.Slaves(ctx)
+	if err != nil && p.parts.Ledger.View().Rebuilding {
+		return rebuilding(err)
+	}
+	for _, slave := range p.strays(slaves) {
+		if slave.Target == p.target {
+			return fmt.Errorf("slave pod %s is not in the ledger, and could not be adopted or deleted yet", slave.Name)
+		}
 	}
 	return nil
 }
 
 func rebuilding(cause error) error {
-	return api.Errorf(api.ErrUnavailable, "the ledger is new and has not been checked against the slave pods yet: %w", cmp.Or(cause, errors.New("retry")))
+	return api.Errorf(api.ErrUnavailable, "the ledger is new and has not been checked against the slave pods yet: %w", cause)
 }
 
 // choose returns the attachments that a detach names, out of those of its containers.

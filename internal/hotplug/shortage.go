@@ -11,32 +11,30 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 )
 
-// freeFor returns how many GPUs are free in the kubelet's books, and fails if too few of them suit wants.
+// freeFor returns the GPUs that are free in the kubelet's books, and fails if they are too few for an attach.
 // The scheduler has the last word. Asking first spares it a request that would take some GPUs only to return them.
-func (m *Manager) freeFor(ctx context.Context, wants attachments) (int, error) {
+func (m *Manager) freeFor(ctx context.Context, wants attachments) ([]string, error) {
 	offered, err := m.parts.Pool.Offered(ctx)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	books, err := m.parts.Pool.Allocations(ctx)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
-	suitable := func() []string {
-		return where(unallocated(offered, books), func(id string) bool { return m.suits(wants[0], id) })
+	if len(m.suiting(wants, unallocated(offered, books))) < len(wants) {
+		if books, err = m.withoutFinished(ctx, books); err != nil {
+			return nil, err
+		}
 	}
-	if len(suitable()) < len(wants) {
-		books = m.withoutFinished(ctx, books)
-	}
-	switch n := len(suitable()); {
-	case n >= len(wants):
-		return len(unallocated(offered, books)), nil
-	case wants[0].Phase != ledger.Reserving:
-		return 0, api.Errorf(api.ErrInsufficient, "%v is not free to be reserved again", wants)
+	free := unallocated(offered, books)
+	switch n := len(m.suiting(wants, free)); {
+	case n >= len(wants) || wants[0].Phase != ledger.Reserving:
+		return free, nil
 	case n == len(offered):
-		return 0, api.Errorf(api.ErrInsufficient, "asked for %d, but this node has only %d healthy GPUs: ask for fewer", len(wants), n)
+		return nil, api.Errorf(api.ErrInsufficient, "asked for %d, but this node has only %d healthy GPUs: ask for fewer", len(wants), n)
 	default:
-		return 0, api.Errorf(api.ErrInsufficient, "asked for %d, but %d of this node's %d GPUs are free (%s): ask for fewer, or free one",
+		return nil, api.Errorf(api.ErrInsufficient, "asked for %d, but %d of this node's %d GPUs are free (%s): ask for fewer, or free one",
 			len(wants), n, len(offered), m.owners(offered, books))
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 const (
@@ -46,16 +47,23 @@ func (p *pass) lose(a ledger.Attachment, why string) {
 
 // reclaim takes the GPU of an evicted slave pod, before the eviction lets another pod have it.
 func (p *pass) reclaim(ctx context.Context, a ledger.Attachment, slave reserve.Slave) {
-	last := slave.Deadline.Add(-reclaimMargin)
-	if a.Phase == ledger.Attached && time.Now().Before(last) {
+	left, grace := time.Until(slave.Deadline)-reclaimMargin, time.Duration(0)
+	if left > 0 {
 		// A target that is terminating too gets its whole grace period, undisturbed. The slave pod outlasts that.
 		pod, err := p.askPod(ctx)
-		if err != nil || pod.Terminating || time.Since(slave.Evicted) < drainSkew {
+		if a.Phase == ledger.Attached && (err != nil || pod.Terminating || time.Since(slave.Evicted) < drainSkew) {
 			p.lookAgainIn(waitPoll)
 			return
 		}
+		// A drain may reach the target later still, so holders get as long as its eviction would give them.
+		grace = min(pod.Grace, left)
+		if err != nil {
+			grace = min(defaultGrace, left)
+		}
 	}
-	grace := max(0, min(defaultGrace, time.Until(last)))
+	if !a.Leave.KillAt.IsZero() { // a forced detach is not put off
+		grace = max(0, min(grace, time.Until(a.Leave.KillAt)))
+	}
 	p.dismiss(attachments{a}, ledger.Leave{Reason: ledger.Reclaimed, OnBusy: ledger.Kill, Grace: api.Duration(grace)})
 	p.alarm("GPUReclaimed", "slave pod %s was evicted: %s is taken back, and processes that hold it are ended", a.SlavePod, a.GPU.UUID)
 }
@@ -77,26 +85,32 @@ func (p *pass) checkBooks(ctx context.Context) error {
 			continue
 		}
 		// A slave pod that is dealt the GPU gives it to nobody while the ledger has it here.
-		rivals := p.withoutFinished(ctx, where(books, func(b reserve.Allocation) bool { return a.GPU.Is(b.DeviceID) && b.Slave() == "" }))
-		if len(rivals) > 0 {
+		rivals, unconfirmed := p.withoutFinished(ctx, where(books, func(b reserve.Allocation) bool { return a.GPU.Is(b.DeviceID) && b.Slave() == "" }))
+		switch {
+		case len(rivals) == 0:
+		case unconfirmed == nil:
 			p.dismiss(attachments{a}, ledger.Leave{Reason: ledger.Taken, OnBusy: ledger.Kill})
 			p.alarm("GPUTaken", "%s lost its reservation and went to another pod: processes that hold it are killed", a.GPU.UUID)
+		case reserved(a): // enough to revoke on, and not to kill
+			p.lose(a, "the kubelet lists the GPU for another pod")
 		}
 	}
 	return nil
 }
 
 // withoutFinished drops the pods that the API server knows to have finished, which kubelets before 1.34 still list.
-func (m *Manager) withoutFinished(ctx context.Context, books reserve.Allocations) reserve.Allocations {
-	reachable := true
-	return where(books, func(b reserve.Allocation) bool {
-		if b.Slave() != "" || !reachable {
-			return true
+// With an error, those that it could not be asked about are kept.
+func (m *Manager) withoutFinished(ctx context.Context, books reserve.Allocations) (kept reserve.Allocations, err error) {
+	for _, b := range books {
+		var pod target.Pod
+		if b.Slave() == "" && err == nil {
+			pod, _, err = m.parts.Cluster.Pod(ctx, b.Namespace, b.Pod)
 		}
-		pod, _, err := m.parts.Cluster.Pod(ctx, b.Namespace, b.Pod)
-		reachable = err == nil
-		return !pod.Finished
-	})
+		if !pod.Finished {
+			kept = append(kept, b)
+		}
+	}
+	return kept, err
 }
 
 // dismiss starts attachments on their way out, for a cause that the daemon has seen itself.

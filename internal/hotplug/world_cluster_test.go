@@ -24,7 +24,7 @@ func (w *world) Pod(_ context.Context, namespace, name string) (target.Pod, bool
 		if p == nil || namespace != "ml" {
 			return target.Pod{}
 		}
-		return target.Pod{UID: p.uid, Node: nodeName, Local: true, Containers: p.containers, Grace: podGrace, Terminating: p.terminating, Finished: p.finished}
+		return target.Pod{UID: p.uid, Node: nodeName, Local: true, Containers: p.containers, Grace: podGrace, Terminating: p.terminating, Finished: p.finished, Done: p.done}
 	})
 	return found, found.UID != "", err
 }
@@ -64,6 +64,11 @@ func (w *world) Changed() <-chan struct{} {
 }
 
 func (w *world) Reserve(_ context.Context, claim reserve.Claim, pods, gpusEach int) (made []reserve.Reservation, err error) {
+	w.mu.Lock()
+	w.draws++
+	scheduling := w.scheduling
+	w.mu.Unlock()
+	time.Sleep(scheduling)
 	for i := 0; i < pods && err == nil; i++ {
 		err = w.call(apiServer, func() error {
 			if w.cordoned {
@@ -105,8 +110,8 @@ func (w worldRuntime) Running(_ context.Context, t target.Target) (cri.Container
 			return cri.Container{}
 		}
 		c := cri.Container{ID: r.ref.ID, PID: r.ref.PID, Privileged: r.pod.privileged}
-		for _, g := range r.pod.own {
-			c.Devices = append(c.Devices, device.Numbers(g.Nodes)...) // as with the legacy hook, no control nodes
+		if !r.pod.hooked {
+			c.Devices = device.Numbers(r.born)
 		}
 		return c
 	})

@@ -54,8 +54,10 @@ func (w *world) start(t target.Target) {
 		rules: map[device.Node]bool{}, nodes: map[device.Node]bool{},
 	}
 	for _, g := range w.gpus {
-		if p.privileged || hasGPU(p.own, g) {
+		if p.privileged || p.seesAll || hasGPU(p.own, g) {
 			r.born = union(r.born, slices.Concat(g.Nodes, g.Control))
+		} else if p.hooked {
+			r.born = union(r.born, g.Control)
 		}
 	}
 	for _, n := range r.born {

@@ -52,7 +52,9 @@ func (w *world) call(part string, effect func() error) error {
 		panic(crash{})
 	case interruption:
 		w.interrupted = true
+		w.mu.Unlock() // time may pass in it, and a deal's guard must be able to run then
 		struck.interrupt()
+		w.mu.Lock()
 	}
 	w.expire()
 	if struck.kind == errorBefore || w.down[part] {

@@ -18,7 +18,9 @@ func (w *world) Inventory() ([]device.GPU, error) {
 	return ask(w, driver, func() []device.GPU { return w.gpus })
 }
 
-func (w *world) Computing(string) ([]int, error) { return ask(w, driver, func() []int { return nil }) }
+func (w *world) Computing([]string) (map[string][]int, error) {
+	return ask(w, driver, func() map[string][]int { return nil })
+}
 
 func (w *world) runOf(id string) *run {
 	return find(w.runs, func(r *run) bool { return r.ref.ID == id })
@@ -71,7 +73,14 @@ func (w *world) Nodes(ref container.Ref, nodes []device.Node) (states []devnode.
 			return container.ErrEnded
 		}
 		for _, n := range nodes {
-			states = append(states, map[bool]devnode.State{true: devnode.Usable, false: devnode.Absent}[r.nodes[n]])
+			switch {
+			case r.native(n) && r.pod.hooked:
+				states = append(states, devnode.Bound)
+			case r.nodes[n]:
+				states = append(states, devnode.Usable)
+			default:
+				states = append(states, devnode.Absent)
+			}
 		}
 		return nil
 	})

@@ -40,6 +40,9 @@ type world struct {
 	// finished is an ordinary pod that has ended, which an old kubelet still lists.
 	finished reserve.Allocations
 	cordoned bool
+	// scheduling is how long the scheduler takes.
+	scheduling time.Duration
+	draws      int
 	// firstDealt is the GPU at which the device plugin starts to look for a free one.
 	firstDealt int
 
@@ -70,6 +73,9 @@ type pod struct {
 	privileged            bool
 	own                   []device.GPU
 	terminating, finished bool
+	// hooked says that NVIDIA's legacy hook gave it the control nodes and its own GPUs, or with seesAll every GPU.
+	hooked, seesAll bool
+	done            []string
 }
 
 // run is one run of a container.

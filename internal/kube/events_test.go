@@ -26,7 +26,7 @@ func TestEventsGoToTheTargetsPodAlsoAfterARefusal(t *testing.T) {
 			t.Error(err)
 		}
 		posted <- event
-		testenv.Refuse(w, http.StatusForbidden, "no", "")
+		testenv.Refuse(w, http.StatusTooManyRequests, "no", "")
 	})
 	recorder := kube.NewRecorder(c.Cluster, slog.New(slog.DiscardHandler))
 	recorder.Record(target.Event{Target: notebook, Reason: "GPUAttached", Message: "m"})

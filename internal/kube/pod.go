@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -53,5 +54,23 @@ func describe(pod *corev1.Pod, node string) target.Pod {
 	for _, c := range pod.Spec.InitContainers {
 		described.Init = append(described.Init, c.Name)
 	}
+	described.Done = slices.Concat(
+		done(pod.Spec.InitContainers, pod.Status.InitContainerStatuses, true, pod.Spec.RestartPolicy),
+		done(pod.Spec.Containers, pod.Status.ContainerStatuses, false, pod.Spec.RestartPolicy))
 	return described
+}
+
+// done returns the containers that have exited and that the pod's restart policy leaves so.
+// One with a policy of its own, such as a sidecar, is taken to run again.
+func done(containers []corev1.Container, statuses []corev1.ContainerStatus, init bool, policy corev1.RestartPolicy) (names []string) {
+	for _, status := range statuses {
+		exit := status.State.Terminated
+		if exit == nil || slices.ContainsFunc(containers, func(c corev1.Container) bool { return c.Name == status.Name && c.RestartPolicy != nil }) {
+			continue
+		}
+		if policy == corev1.RestartPolicyNever || exit.ExitCode == 0 && (init || policy == corev1.RestartPolicyOnFailure) {
+			names = append(names, status.Name)
+		}
+	}
+	return names
 }

@@ -96,6 +96,13 @@ func TestWhatIsReadOfAPod(t *testing.T) {
 			  "spec":{"nodeName":"gpu-8","terminationGracePeriodSeconds":-1},"status":{"phase":"Failed"}}`,
 			target.Pod{UID: "static", Node: "gpu-8", Terminating: true, Finished: true},
 		},
+		"some containers have exited": {
+			`{"metadata":{"name":"p","uid":"u"},
+			  "spec":{"restartPolicy":"OnFailure","containers":[{"name":"ok"},{"name":"bad"}],"initContainers":[{"name":"i"},{"name":"side","restartPolicy":"Always"}]},
+			  "status":{"containerStatuses":[{"name":"ok","state":{"terminated":{}}},{"name":"bad","state":{"terminated":{"exitCode":1}}}],
+			    "initContainerStatuses":[{"name":"i","state":{"terminated":{}}},{"name":"side","state":{"terminated":{}}}]}}`,
+			target.Pod{UID: "u", Containers: []string{"ok", "bad"}, Init: []string{"i", "side"}, Grace: 30 * time.Second, Done: []string{"i", "ok"}},
+		},
 		"an endless grace period": {
 			`{"metadata":{"name":"p","uid":"u"},"spec":{"terminationGracePeriodSeconds":9223372036854775807},"status":{"phase":"Succeeded"}}`,
 			target.Pod{UID: "u", Grace: 365 * 24 * time.Hour, Finished: true},

@@ -68,7 +68,7 @@ func noteFields(v reflect.Value, path string, set map[string]bool) {
 	case reflect.Struct:
 		for field, value := range v.Fields() {
 			if field.IsExported() {
-				noteFields(value, path+"."+field.Name, set)
+				noteFields(value, v.Type().String()+"."+field.Name, set)
 			}
 		}
 	}

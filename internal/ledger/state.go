@@ -125,9 +125,10 @@ type Gift struct {
 type Receipt struct {
 	Request string `json:"request"`
 	// Digest stands for the method and its params.
-	Digest      string           `json:"digest"`
-	At          time.Time        `json:"at"`
-	Attachments []api.Attachment `json:"attachments,omitempty"`
+	Digest string    `json:"digest"`
+	At     time.Time `json:"at"`
+	// Attachments are those that it concerned, as they were then and without their nodes.
+	Attachments []Attachment `json:"attachments,omitempty"`
 }
 
 // clone copies what an edit may change in place. A GPU's nodes and a receipt's attachments are only ever replaced.

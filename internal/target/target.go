@@ -35,6 +35,8 @@ type Pod struct {
 	Terminating bool
 	// Finished says that none of the containers will run again.
 	Finished bool
+	// Done has the containers that will not run again, though the pod goes on.
+	Done []string
 }
 
 // Event is something that the owner of a target should hear of.

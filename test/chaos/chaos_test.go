@@ -4,6 +4,7 @@ package chaos
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -154,16 +155,29 @@ func (r *run) rest() (s snapshot) {
 	return s
 }
 
-func (r *run) awaitCovered() time.Duration {
-	return r.node.Await("every GPU in use is reserved", func() error {
+// awaitCovered returns when every GPU in use became reserved. It looks several times, since a slave pod
+// that is made on the way to the right GPU can cover another for a moment.
+func (r *run) awaitCovered() (since time.Time) {
+	looks := 0
+	r.node.Await("every GPU in use is reserved", func() error {
 		s, _, err := r.checker.check()
 		for gpu := 0; gpu < gpus && err == nil; gpu++ {
 			if !s.covered(gpu) {
-				err = fmt.Errorf("%v has GPU %d", s.users(gpu), gpu)
+				looks, err = 0, fmt.Errorf("%v has GPU %d", s.users(gpu), gpu)
 			}
 		}
-		return err
+		if err != nil {
+			return err
+		}
+		if looks++; looks == 1 {
+			since = time.Now()
+		}
+		if looks < 3 {
+			return errors.New("not for long enough")
+		}
+		return nil
 	})
+	return since
 }
 
 func (r *run) count(what string) {

@@ -165,8 +165,7 @@ func (r *run) forceDeleteSlave(withRival bool) {
 		}
 		return err
 	})
-	r.awaitCovered()
-	r.longestWindow = max(r.longestWindow, time.Since(start))
+	r.longestWindow = max(r.longestWindow, r.awaitCovered().Sub(start))
 	r.count("windows opened by a force-delete")
 }
 

@@ -1,0 +1,116 @@
+package hotplug
+
+import (
+	"context"
+	"slices"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+)
+
+// hand is the slave pods of one deal.
+type hand struct {
+	pass  *pass
+	claim reserve.Claim
+	// fresh says that the deal is for an attach, and not for GPUs that lost their slave pods.
+	fresh     bool
+	inventory []device.GPU
+
+	// slaves are all that may have been created. dealt are the attachments that got one, as they are to be recorded.
+	slaves []string
+	dealt  attachments
+}
+
+// draw reserves until each of wants has a GPU that suits it. The device plugin picks the GPUs,
+// so those that do not suit are kept out of its way until the end.
+func (h *hand) draw(ctx context.Context, wants attachments) error {
+	free, err := h.pass.freeFor(ctx, wants)
+	if err != nil {
+		return err
+	}
+	open := where(wants, func(a ledger.Attachment) bool { return len(h.pass.suiting(attachments{a}, free)) > 0 })
+	for left := len(free); len(open) > 0; open = slices.DeleteFunc(open, h.dealt.has) {
+		if left -= len(open); left < 0 {
+			break
+		}
+		pods, gpusEach := len(open), 1
+		if h.fresh && h.claim.Gang != "" {
+			pods, gpusEach = 1, len(open)
+		}
+		drawn, err := h.pass.parts.Pool.Reserve(ctx, h.claim, pods, gpusEach)
+		for _, r := range drawn {
+			if h.slaves = append(h.slaves, r.Slave); err == nil {
+				err = h.assign(r, open)
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if len(h.dealt) < len(wants) {
+		return api.Errorf(api.ErrUnavailable, "the device plugin has not dealt every GPU that is needed: retry")
+	}
+	return nil
+}
+
+// assign gives a slave pod's GPUs to attachments that are still open, if all of them suit.
+func (h *hand) assign(r reserve.Reservation, open attachments) (err error) {
+	dealt := slices.Clip(h.dealt)
+	for _, id := range r.DeviceIDs {
+		i := slices.IndexFunc(open, func(a ledger.Attachment) bool { return !dealt.has(a) && h.pass.suits(a, id) })
+		if i < 0 {
+			return nil
+		}
+		a := open[i]
+		if a.SlavePod, a.DeviceID = r.Slave, id; h.fresh {
+			if a.GPU, err = identify(h.inventory, id); err != nil {
+				return err
+			}
+		}
+		dealt = append(dealt, a)
+	}
+	h.dealt = dealt
+	return nil
+}
+
+func (h *hand) record() error {
+	err := h.pass.parts.Ledger.Update(h.dealt.edit(func(a *ledger.Attachment) {
+		dealt := where(h.dealt, attachments{*a}.has)[0]
+		if a.SlavePod, a.DeviceID, a.GPU = dealt.SlavePod, dealt.DeviceID, dealt.GPU; h.fresh {
+			a.Phase = ledger.Granting
+		}
+	}))
+	if err == nil {
+		h.pass.dealt = append(h.pass.dealt, h.dealt...)
+	}
+	return err
+}
+
+// suits reports whether an attachment can use a GPU: its own again, or for a new one any that no other has.
+// A GPU that is free in the books can still be another's, whose slave pod was lost and whose holders live.
+func (m *Manager) suits(a ledger.Attachment, id string) bool {
+	if a.Phase == ledger.Reserving {
+		return !m.claimed(id)
+	}
+	return a.GPU.Is(id)
+}
+
+// suiting returns those of ids that suit one of wants.
+func (m *Manager) suiting(wants attachments, ids []string) []string {
+	return where(ids, func(id string) bool {
+		return slices.ContainsFunc(wants, func(a ledger.Attachment) bool { return m.suits(a, id) })
+	})
+}
+
+func identify(inventory []device.GPU, id string) (device.GPU, error) {
+	if err := device.CheckID(id); err != nil {
+		return device.GPU{}, err
+	}
+	i := slices.IndexFunc(inventory, func(g device.GPU) bool { return g.Is(id) && len(g.Nodes) > 0 })
+	if i < 0 {
+		return device.GPU{}, api.Errorf(api.ErrUnavailable, "the kubelet dealt GPU %s, which does not answer the driver: check nvidia-smi and dmesg on the node", id)
+	}
+	return inventory[i], nil
+}
