@@ -102,9 +102,13 @@ func (st *stage) play(t *testing.T, scenarios ...scenario) {
 }
 
 func (s *scene) installRaceBuild() {
-	binary := filepath.Join(s.Checkout, "bin/gpuhotplugd-race")
+	dir, err := os.MkdirTemp("", "gpuhotplugd-race") // only root can enter a t.TempDir
+	s.must(err)
+	defer os.RemoveAll(dir)
+	binary := filepath.Join(dir, "gpuhotplugd")
 	args := []string{"go", "build", "-race", "-o", binary, "./cmd/gpuhotplugd"}
 	if user := os.Getenv("SUDO_USER"); user != "" { // who owns the checkout and Go's caches
+		s.must(exec.Command("chown", user, dir).Run())
 		args = append([]string{"sudo", "--set-home", "--user", user, "env", "PATH=" + os.Getenv("PATH")}, args...)
 	}
 	build := exec.Command(args[0], args[1:]...)
@@ -112,7 +116,10 @@ func (s *scene) installRaceBuild() {
 	if out, err := build.CombinedOutput(); err != nil {
 		s.Fatalf("%s: %v\n%s", strings.Join(args, " "), err, out)
 	}
-	s.Exec("install", binary, "/usr/bin/gpuhotplugd")
+	program, err := os.ReadFile(binary)
+	s.must(err)
+	s.WriteFile("/usr/bin/gpuhotplugd", string(program))
+	s.Exec("chmod", "755", "/usr/bin/gpuhotplugd")
 	// Such a build would otherwise sleep for a second whenever it exits.
 	s.Sh(`mkdir "$1"; printf '[Service]\nEnvironment=GORACE=atexit_sleep_ms=0\n' >"$1/race.conf"; systemctl daemon-reload`,
 		"/etc/systemd/system/gpuhotplugd.service.d")

@@ -7,12 +7,15 @@ import (
 	"slices"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/test/testnode"
 )
 
+// A reclaim gives holders the grace period of their own pod.
 func evictedSlavePodReclaimsTheGPU(s *scene) {
-	c := s.pod("target")
+	c := s.pod("target", func(pod *corev1.Pod) { pod.Spec.TerminationGracePeriodSeconds = new(int64(2)) })
 	a := s.attach(c)[0]
 	h := s.hold(c, "cling", device(a))
 	s.awaitSlaveRunning(a)
