@@ -105,7 +105,3 @@ func (d *daemon) heard(reason string) bool {
 func attachTo(t target.Target, count int, gang bool) api.AttachRequest {
 	return api.AttachRequest{Namespace: t.Namespace, Pod: t.Pod, Container: t.Container, Count: &count, Gang: gang}
 }
-
-func targetOf(a api.Attachment) target.Target {
-	return target.Target{Namespace: a.Namespace, Pod: a.Pod, PodUID: a.PodUID, Container: a.Container}
-}

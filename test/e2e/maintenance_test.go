@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -93,7 +94,6 @@ func rebootReleasesEverything(s *scene) {
 
 // The kubelet is told that memory is always short, so it evicts one pod after the other.
 func memoryPressureEvictsTheTargetFirst(s *scene) {
-	const config = "/etc/kubernetes/kubelet.yaml"
 	c := s.pod("target", func(pod *corev1.Pod) { // Guaranteed, like the slave pod, and further below its request
 		pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{
 			corev1.ResourceCPU: resource.MustParse("500m"), corev1.ResourceMemory: resource.MustParse("256Mi"),
@@ -103,9 +103,7 @@ func memoryPressureEvictsTheTargetFirst(s *scene) {
 	s.awaitSlaveRunning(a)
 
 	// A soft threshold, since a hard one is taken from the memory that pods can ask for.
-	s.Sh(`cp "$1" "$1.saved"; printf '%s\n' "$2" "$3" >>"$1"; systemctl restart kubelet`, config,
-		"evictionSoft: {memory.available: 1Pi}", "evictionSoftGracePeriod: {memory.available: 0s}")
-	relieve := s.untilEnd(func() { s.Sh(`mv "$1.saved" "$1"; systemctl restart kubelet`, config) })
+	relieve := s.configureKubelet("evictionSoft: {memory.available: 1Pi}", "evictionSoftGracePeriod: {memory.available: 0s}")
 	s.Await("the target is evicted", func() error {
 		slave, err := s.Pod(testnode.SlaveNamespace, a.SlavePod)
 		if !s.Alive(c.PID) {
@@ -120,6 +118,51 @@ func memoryPressureEvictsTheTargetFirst(s *scene) {
 	s.awaitAllFree()
 	relieve()
 	s.awaitService(s.pod("next"), 1)
+}
+
+// The kubelet gets the signal that logind sends before a shutdown, and ends every pod.
+func shutdownLeavesTheTargetItsGracePeriod(s *scene) {
+	s.Exec("systemctl", "start", "systemd-logind")
+	restore := s.configureKubelet("shutdownGracePeriod: 25s")
+	s.Await("the kubelet delays a shutdown", func() error {
+		if inhibitors := s.Try("systemd-inhibit", "--list"); !strings.Contains(inhibitors.Stdout, "kubelet") {
+			return errors.New(inhibitors.String())
+		}
+		return nil
+	})
+	s.AwaitReady()
+	c := s.pod("target", func(pod *corev1.Pod) {
+		pod.Spec.TerminationGracePeriodSeconds = new(int64(600))
+		pod.Spec.Containers[0].Command = []string{"/probe", "cling", "/dev/null"}
+	})
+	witness := s.pod("witness")
+	a := s.attach(c)[0]
+	saving := s.hold(c, "hold", device(a))
+	s.awaitSlaveRunning(a)
+
+	s.Exec("busctl", "emit", "/org/freedesktop/login1", "org.freedesktop.login1.Manager", "PrepareForShutdown", "b", "true")
+	s.awaitEnd(witness.PID)
+	time.Sleep(4 * time.Second)
+	s.wantAlive(saving)
+	s.wantOnly(c, a)
+
+	s.kill(c.PID)
+	s.awaitAllFree()
+	restore()
+	s.Await("the node is ready again", func() error {
+		if taints := s.Exec("kubectl", "get", "node", s.Node.Name, "--output", "jsonpath={.spec.taints}"); taints != "" {
+			return errors.New(taints)
+		}
+		return nil
+	})
+}
+
+// configureKubelet restarts the kubelet with more settings.
+func (s *scene) configureKubelet(settings ...string) (restore func()) {
+	s.Helper()
+	const config = "/etc/kubernetes/kubelet.yaml"
+	s.Sh(`cp "$1" "$1.saved"; echo "$2" >>"$1"; systemctl restart kubelet`, config, strings.Join(settings, "\n"))
+	return s.untilEnd(func() { s.Sh(`mv "$1.saved" "$1"; systemctl restart kubelet`, config) })
 }
 
 func evicted(status corev1.PodStatus) bool {

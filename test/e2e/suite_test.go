@@ -103,7 +103,7 @@ func TestV2Systemd(t *testing.T) {
 	}.run(t)
 }
 
-// The node's cgroup v2 has no controllers, so a kubelet restart, a resize and memory pressure are staged here.
+// The node's cgroup v2 has no controllers, so a kubelet restart, a resize, memory pressure and a shutdown are staged here.
 func TestV1Systemd(t *testing.T) {
 	plan{
 		flavour:      testnode.Flavour{Cgroup: "v1", Driver: "systemd"},
@@ -119,6 +119,7 @@ func TestV1Systemd(t *testing.T) {
 		}),
 		alone: []scenario{
 			memoryPressureEvictsTheTargetFirst,
+			shutdownLeavesTheTargetItsGracePeriod,
 			rebootReleasesEverything,
 		},
 	}.run(t)
