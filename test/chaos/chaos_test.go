@@ -58,7 +58,8 @@ type run struct {
 	checker *checker
 	random  *rand.Rand
 	// operating is held for reading by each operation, and for writing during a rest.
-	operating sync.RWMutex
+	operating       sync.RWMutex
+	apiServerKilled time.Time
 
 	mu     sync.Mutex
 	counts map[string]int

@@ -29,13 +29,16 @@ func (r *run) strike() {
 		"daemon-reload":             func() { r.node.Exec("systemctl", "daemon-reload") },
 		"runtime restarted":         func() { r.restart("containerd") },
 		"device plugin restarted":   func() { r.restart("nvidia-device-plugin") },
-		"API server killed":         func() { r.node.Signal("kube-apiserver", "KILL"); r.idle(); r.node.AwaitReady() },
 		"API server hung":           func() { r.hang("kube-apiserver") },
 		"scheduler hung":            func() { r.hang("kube-scheduler") },
 		"runtime hung":              func() { r.hang("containerd") },
 	}
 	if r.node.Cgroup == "v1" { // the kubelet of the v2 node cannot be restarted
 		faults["kubelet restarted"] = r.restartKubelet
+	}
+	// The kubelet and the scheduler wait ever longer, up to a minute, to come back to an API server that keeps failing.
+	if time.Since(r.apiServerKilled) > 150*time.Second {
+		faults["API server killed"] = r.killAPIServer
 	}
 	names := append(slices.Sorted(maps.Keys(faults)), "daemon killed", "daemon killed")
 	name := pick(r.random, names)
@@ -51,6 +54,15 @@ func (r *run) hang(unit string) {
 	r.node.Signal(unit, "STOP")
 	defer r.node.Signal(unit, "CONT")
 	r.idle()
+}
+
+func (r *run) killAPIServer() {
+	r.apiServerKilled = time.Now()
+	r.node.Signal("kube-apiserver", "KILL")
+	r.idle()
+	r.node.AwaitReady()
+	r.node.RunPod(testnode.NewPod("canary")) // the scheduler and the kubelet are back too
+	r.remove("canary")
 }
 
 func (r *run) restart(unit string) {
