@@ -6,8 +6,6 @@ import (
 	"encoding/json"
 	"slices"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -24,7 +22,7 @@ func (r *Runtime) SandboxImage(ctx context.Context) (string, error) {
 		return config.SandboxImage, nil
 	}
 
-	// containerd 2 tells it only of a sandbox. The newest has the one that is configured now.
+	// containerd 2 and Docker tell it only of a sandbox. The newest has the one that is configured now.
 	list, err := r.service.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{Filter: &runtimeapi.PodSandboxFilter{
 		State: &runtimeapi.PodSandboxStateValue{State: runtimeapi.PodSandboxState_SANDBOX_READY},
 	}})
@@ -34,14 +32,26 @@ func (r *Runtime) SandboxImage(ctx context.Context) (string, error) {
 	sandboxes := list.GetItems()
 	slices.SortFunc(sandboxes, func(a, b *runtimeapi.PodSandbox) int { return cmp.Compare(b.GetCreatedAt(), a.GetCreatedAt()) })
 	for _, sandbox := range sandboxes {
-		reply, err := r.service.PodSandboxStatus(ctx, &runtimeapi.PodSandboxStatusRequest{PodSandboxId: sandbox.GetId(), Verbose: true})
-		if err != nil && status.Code(err) != codes.NotFound {
-			return "", err
-		}
-		var info struct{ Image string }
-		if json.Unmarshal([]byte(reply.GetInfo()["info"]), &info) == nil && info.Image != "" {
-			return info.Image, nil
+		if image, err := r.imageOf(ctx, sandbox.GetId()); image != "" || err != nil && !unknownID(err) {
+			return image, err
 		}
 	}
 	return "", api.Errorf(api.ErrUnsupported, "the container runtime does not name its sandbox image: set image under [slave_pod] in the config file")
+}
+
+// imageOf returns a sandbox's image, or "" if the runtime does not tell it.
+func (r *Runtime) imageOf(ctx context.Context, sandboxID string) (string, error) {
+	reply, err := r.service.PodSandboxStatus(ctx, &runtimeapi.PodSandboxStatusRequest{PodSandboxId: sandboxID, Verbose: true})
+	if err != nil {
+		return "", err
+	}
+	var info struct{ Image string }
+	if json.Unmarshal([]byte(reply.GetInfo()["info"]), &info) == nil && info.Image != "" {
+		return info.Image, nil
+	}
+	if name, err := r.name(ctx); name != dockerName {
+		return "", err
+	}
+	got, err := r.inspect(ctx, sandboxID)
+	return got.Config.Image, err
 }

@@ -2,9 +2,12 @@ package cri_test
 
 import (
 	"context"
+	"encoding/json"
+	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -30,6 +33,10 @@ type replay struct {
 	containers []*runtimeapi.Container
 	// status edits the answer about a container.
 	status func(*runtimeapi.ContainerStatusResponse) error
+	// edits are replacements in the text of a recording, by its name.
+	edits map[string][2]string
+	// docker, if set, answers in place of the recorded Docker.
+	docker http.HandlerFunc
 }
 
 func newReplay(t *testing.T, folder string) *replay {
@@ -41,13 +48,92 @@ func newReplay(t *testing.T, folder string) *replay {
 }
 
 func (r *replay) dial() *cri.Runtime {
-	server, socket := grpc.NewServer(), testenv.SocketDir(r.t)+"/cri.sock"
-	runtimeapi.RegisterRuntimeServiceServer(server, r)
-	testenv.Serve(r.t, server, socket)
-	runtime, err := cri.Dial(socket)
-	testenv.Must(r.t, err)
-	r.t.Cleanup(func() { testenv.Must(r.t, runtime.Close()) })
+	dir := testenv.SocketDir(r.t)
+	r.serve(dir + "/cri.sock")
+	r.serveDocker(dir + "/docker.sock")
+	return dial(r.t, dir)
+}
+
+// dial always names Docker's socket, so that no test reaches the machine's own.
+func dial(t *testing.T, dir string) *cri.Runtime {
+	runtime, err := cri.Dial(dir+"/cri.sock", cri.WithDockerSocket(dir+"/docker.sock"))
+	testenv.Must(t, err)
+	t.Cleanup(func() { testenv.Must(t, runtime.Close()) })
 	return runtime
+}
+
+// serve answers under those versions of the CRI that the real runtime did.
+func (r *replay) serve(socket string) *grpc.Server {
+	var apis struct {
+		Version map[string]struct{ Code string }
+	}
+	r.decode("API", &apis)
+	server := grpc.NewServer()
+	for version, answer := range apis.Version {
+		if answer.Code == "OK" {
+			service := runtimeapi.RuntimeService_ServiceDesc
+			service.ServiceName = "runtime." + version + ".RuntimeService"
+			server.RegisterService(&service, r)
+		}
+	}
+	testenv.Serve(r.t, server, socket)
+	return server
+}
+
+type httpServer struct{ http.Server }
+
+func (s *httpServer) Stop() { _ = s.Close() }
+
+func (r *replay) serveDocker(socket string) {
+	handler := r.docker
+	if handler == nil {
+		handler = r.inspect
+	}
+	testenv.Serve(r.t, &httpServer{http.Server{Handler: handler}}, socket)
+}
+
+func (r *replay) inspect(w http.ResponseWriter, req *http.Request) {
+	for _, name := range []string{"notebook-main", "notebook-sandbox", "privileged-main"} {
+		var container struct{ ID string }
+		text, _ := r.read("DockerInspect." + name)
+		if json.Unmarshal(text, &container) == nil && req.URL.Path == "/containers/"+container.ID+"/json" {
+			_, _ = w.Write(text)
+			return
+		}
+	}
+	http.NotFound(w, req)
+}
+
+func (r *replay) read(name string) ([]byte, error) {
+	text, err := os.ReadFile(filepath.Join("testdata", r.folder, name+".json"))
+	edit, edited := r.edits[name]
+	if !edited {
+		return text, err
+	}
+	if !strings.Contains(string(text), edit[0]) {
+		r.t.Errorf("%s has no %s to replace", name, edit[0])
+	}
+	return []byte(strings.ReplaceAll(string(text), edit[0], edit[1])), err
+}
+
+func (r *replay) decode(name string, into any) {
+	text, err := r.read(name)
+	if err == nil {
+		err = json.Unmarshal(text, into)
+	}
+	if err != nil {
+		r.t.Error(err)
+	}
+}
+
+// unknownID returns what the real runtime said to an ID that it did not have.
+func (r *replay) unknownID() error {
+	var errs struct {
+		ContainerStatus struct{ Code, Message string }
+	}
+	r.decode("Errors", &errs)
+	code := map[string]codes.Code{"NotFound": codes.NotFound, "Unknown": codes.Unknown}[errs.ContainerStatus.Code]
+	return status.Error(code, errs.ContainerStatus.Message)
 }
 
 // main returns the recorded container "main" of a pod.
@@ -61,7 +147,7 @@ func recordedName(c *runtimeapi.Container) string {
 }
 
 func recorded[M proto.Message](r *replay, name string, into M) (M, error) {
-	text, err := os.ReadFile(filepath.Join("testdata", r.folder, name+".json"))
+	text, err := r.read(name)
 	if err != nil {
 		return into, status.Error(codes.NotFound, err.Error())
 	}
@@ -110,9 +196,11 @@ func (r *replay) ListPodSandbox(context.Context, *runtimeapi.ListPodSandboxReque
 }
 
 func (r *replay) PodSandboxStatus(_ context.Context, req *runtimeapi.PodSandboxStatusRequest) (*runtimeapi.PodSandboxStatusResponse, error) {
-	reply, err := recorded(r, "PodSandboxStatus.notebook", &runtimeapi.PodSandboxStatusResponse{})
-	if err != nil || reply.Status.Id != req.PodSandboxId || !req.Verbose {
-		return nil, status.Error(codes.NotFound, "no such sandbox")
+	for _, pod := range []string{"notebook", "privileged"} {
+		reply, err := recorded(r, "PodSandboxStatus."+pod, &runtimeapi.PodSandboxStatusResponse{})
+		if err == nil && reply.Status.Id == req.PodSandboxId && req.Verbose {
+			return reply, nil
+		}
 	}
-	return reply, nil
+	return nil, r.unknownID()
 }

@@ -3,16 +3,12 @@ package cri
 
 import (
 	"context"
-	"encoding/json"
-	"fmt"
+	"strings"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 	"github.com/gpuhotplug/gpuhotplug/internal/unixrpc"
@@ -26,28 +22,47 @@ const (
 	containerLabel = "io.kubernetes.container.name"
 )
 
+// What runtimes call themselves. dockershim and cri-dockerd both give Docker's name.
+const (
+	dockerName = "docker"
+	crioName   = "cri-o"
+)
+
 // Container is one run of a container.
 type Container struct {
 	ID         string
 	PID        int
 	Privileged bool
-	// Devices are those that the runtime gave it at its start.
+	// Devices are those that the runtime gave it at its start. Docker lists none for a privileged container.
 	Devices []device.Number
 }
 
 // Runtime is a container runtime, which need not be running.
 type Runtime struct {
-	conn    *grpc.ClientConn
-	service runtimeapi.RuntimeServiceClient
+	conn         *bilingual
+	service      runtimeapi.RuntimeServiceClient
+	dockerSocket string
 }
 
+// Option changes what [Dial] would find out by itself.
+type Option func(*Runtime)
+
+// WithDockerSocket names the socket of the Docker behind dockershim or cri-dockerd.
+// Without it, or with "", that is the shim's --docker-endpoint, or else Docker's usual socket.
+func WithDockerSocket(socket string) Option { return func(r *Runtime) { r.dockerSocket = socket } }
+
 // Dial returns the runtime at socket.
-func Dial(socket string) (*Runtime, error) {
+func Dial(socket string, options ...Option) (*Runtime, error) {
 	conn, err := unixrpc.Dial(socket, "the container runtime", "start it, or set cri_socket in the config file")
 	if err != nil {
 		return nil, err
 	}
-	return &Runtime{conn: conn, service: runtimeapi.NewRuntimeServiceClient(conn)}, nil
+	r := &Runtime{conn: &bilingual{ClientConn: conn, socket: socket}}
+	r.service = runtimeapi.NewRuntimeServiceClient(r.conn)
+	for _, option := range options {
+		option(r)
+	}
+	return r, nil
 }
 
 // Close ends the connection.
@@ -63,6 +78,7 @@ func (r *Runtime) Version(ctx context.Context) (string, error) {
 }
 
 // Running returns the target's running container, or false when there is none.
+// One that does not run on the node's kernel, as under Kata or gVisor, is an error of the kind unsupported.
 func (r *Runtime) Running(ctx context.Context, t target.Target) (Container, bool, error) {
 	list, err := r.service.ListContainers(ctx, &runtimeapi.ListContainersRequest{Filter: &runtimeapi.ContainerFilter{
 		State:         &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_CONTAINER_RUNNING},
@@ -82,43 +98,40 @@ func (r *Runtime) Running(ctx context.Context, t target.Target) (Container, bool
 		return Container{}, false, nil
 	}
 	reply, err := r.service.ContainerStatus(ctx, &runtimeapi.ContainerStatusRequest{ContainerId: newest.GetId(), Verbose: true})
-	if status.Code(err) == codes.NotFound || err == nil && reply.GetStatus().GetState() != runtimeapi.ContainerState_CONTAINER_RUNNING {
+	if unknownID(err) || err == nil && reply.GetStatus().GetState() != runtimeapi.ContainerState_CONTAINER_RUNNING {
 		return Container{}, false, nil
 	} else if err != nil {
 		return Container{}, false, err
 	}
-	c, err := parseInfo(reply.GetInfo()["info"])
+	c, running, err := r.describe(ctx, newest.GetId(), reply.GetInfo()["info"])
 	c.ID = newest.GetId()
+	return c, running, err
+}
+
+func (r *Runtime) describe(ctx context.Context, id, info string) (Container, bool, error) {
+	name, err := r.name(ctx)
+	if err != nil {
+		return Container{}, false, err
+	}
+	if name == dockerName {
+		return r.fromDocker(ctx, id)
+	}
+	c, err := r.fromInfo(ctx, name, info)
+	if unknownID(err) { // its sandbox has gone
+		return Container{}, false, nil
+	}
 	return c, err == nil, err
 }
 
-// parseInfo reads the verbose part of a container's status, whose shape the CRI leaves to each runtime.
-func parseInfo(text string) (Container, error) {
-	var info struct {
-		PID         int
-		RuntimeSpec specs.Spec
-		Privileged  bool // CRI-O
-		Config      struct {
-			Linux struct {
-				SecurityContext struct{ Privileged bool } `json:"security_context"` // containerd
-			}
-		}
-	}
-	if text != "" {
-		if err := json.Unmarshal([]byte(text), &info); err != nil {
-			return Container{}, fmt.Errorf("read the runtime's container status: %w", err)
-		}
-	}
-	if info.PID <= 0 {
-		return Container{}, api.Errorf(api.ErrUnsupported, "the container runtime does not tell a container's PID: use containerd on this node")
-	}
-	c := Container{PID: info.PID, Privileged: info.Privileged || info.Config.Linux.SecurityContext.Privileged}
-	if linux := info.RuntimeSpec.Linux; linux != nil {
-		for _, d := range linux.Devices {
-			if d.Type == "c" {
-				c.Devices = append(c.Devices, device.Number{Major: uint32(d.Major), Minor: uint32(d.Minor)})
-			}
-		}
-	}
-	return c, nil
+// name is asked for anew each time, since another runtime can take over the socket.
+func (r *Runtime) name(ctx context.Context) (string, error) {
+	reply, err := r.service.Version(ctx, &runtimeapi.VersionRequest{})
+	return reply.GetRuntimeName(), err
+}
+
+// unknownID reports whether the runtime says that it has no such container or sandbox.
+// Docker's shims pass on Docker's words, under the code that any other failure has too.
+func unknownID(err error) bool {
+	code := status.Code(err)
+	return code == codes.NotFound || code == codes.Unknown && strings.Contains(err.Error(), "No such container: ")
 }

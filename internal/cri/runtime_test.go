@@ -17,16 +17,23 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
 )
 
-const containerd = "containerd-2.3.7"
+const (
+	containerd = "containerd-2.3.7"
+	crio       = "cri-o-1.34.11-crun"
+	criDockerd = "cri-dockerd-0.4.3"
+	dockershim = "dockershim-1.23.6"
+)
 
 func TestRecordedRuntimes(t *testing.T) {
 	for folder, want := range map[string]struct {
 		version string
 		pid     int
 	}{
-		"containerd-1.6.20":  {"containerd 1.6.20~ds1", 422},
-		containerd:           {"containerd 2.3.7+unknown", 429},
-		"cri-o-1.34.11-crun": {"cri-o 1.34.11", 298},
+		"containerd-1.6.20": {"containerd 1.6.20~ds1", 422},
+		containerd:          {"containerd 2.3.7+unknown", 429},
+		crio:                {"cri-o 1.34.11", 298},
+		criDockerd:          {"docker 20.10.24+dfsg1", 637},
+		dockershim:          {"docker 20.10.24+dfsg1", 723},
 	} {
 		t.Run(folder, func(t *testing.T) {
 			r := newReplay(t, folder)
@@ -42,15 +49,26 @@ func TestRecordedRuntimes(t *testing.T) {
 				t.Errorf("the notebook is %+v, %v, %v", c, ok, err)
 			}
 			_, privileged := r.main("privileged")
-			if c, _, err := runtime.Running(t.Context(), privileged); err != nil || !c.Privileged || !slices.Contains(c.Devices, device.Number{Major: 195, Minor: 255}) {
+			c, _, err := runtime.Running(t.Context(), privileged)
+			listsDevices := folder != criDockerd && folder != dockershim
+			if err != nil || !c.Privileged || slices.Contains(c.Devices, device.Number{Major: 195, Minor: 255}) != listsDevices {
 				t.Errorf("the privileged container is %+v, %v", c, err)
+			}
+		})
+		t.Run(folder+" has just removed it", func(t *testing.T) {
+			r := newReplay(t, folder)
+			r.status = func(*runtimeapi.ContainerStatusResponse) error { return r.unknownID() }
+			_, notebook := r.main("notebook")
+			if c, ok, err := r.dial().Running(t.Context(), notebook); ok || err != nil {
+				t.Errorf("got %+v, %v, %v", c, ok, err)
 			}
 		})
 	}
 }
 
 func TestARuntimeThatTellsTooLittleIsUnsupported(t *testing.T) {
-	r := newReplay(t, "dockershim-1.23.6")
+	r := newReplay(t, dockershim)
+	r.edits = map[string][2]string{"Version": {`"docker"`, `"other"`}}
 	runtime := r.dial()
 	_, notebook := r.main("notebook")
 	_, _, err := runtime.Running(t.Context(), notebook)
@@ -93,7 +111,6 @@ func TestOnlyTheRuntimesWordMeansNotRunning(t *testing.T) {
 		status func(*reply) error
 		fails  bool
 	}{
-		"removed": {func(*reply) error { return status.Error(codes.NotFound, "not found") }, false},
 		"exited":  {func(r *reply) error { r.Status.State = runtimeapi.ContainerState_CONTAINER_EXITED; return nil }, false},
 		"broken":  {func(*reply) error { return status.Error(codes.Unknown, "the shim hangs") }, true},
 		"garbled": {func(r *reply) error { r.Info["info"] = "{"; return nil }, true},

@@ -1,0 +1,37 @@
+package cri
+
+import (
+	"context"
+	"strings"
+	"sync/atomic"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// bilingual is a connection that speaks CRI v1 or v1alpha2, which differ on the wire only in the service's name.
+// It starts each call with the one that last worked, and settles on neither: an upgrade can swap the runtime.
+type bilingual struct {
+	*grpc.ClientConn
+	socket string
+	alpha  atomic.Bool
+}
+
+func (b *bilingual) Invoke(ctx context.Context, method string, req, reply any, opts ...grpc.CallOption) error {
+	first := b.alpha.Load()
+	for _, alpha := range []bool{first, !first} {
+		name := method
+		if alpha {
+			name = strings.Replace(method, "/runtime.v1.", "/runtime.v1alpha2.", 1)
+		}
+		if err := b.ClientConn.Invoke(ctx, name, req, reply, opts...); status.Code(err) != codes.Unimplemented {
+			b.alpha.Store(alpha)
+			return err
+		}
+	}
+	return api.Errorf(api.ErrUnavailable, "%s serves neither CRI v1 nor v1alpha2, so the kubelet does not use it: "+
+		"set cri_socket in the config file to the kubelet's runtime", b.socket)
+}

@@ -1,0 +1,65 @@
+package cri
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+const usualDocker = "unix:///var/run/docker.sock"
+
+// findDocker returns the socket of the Docker behind the shim.
+func (r *Runtime) findDocker(ctx context.Context) (string, error) {
+	if r.dockerSocket != "" {
+		return r.dockerSocket, nil
+	}
+	return dockerSocketIn(listenerArguments(ctx, r.conn.socket))
+}
+
+// dockerSocketIn reads the flag that the kubelet and cri-dockerd have in common. The last one counts.
+func dockerSocketIn(args []string) (string, error) {
+	const flag = "--docker-endpoint"
+	var endpoint string
+	for i, arg := range args {
+		if value, ok := strings.CutPrefix(arg, flag+"="); ok {
+			endpoint = value
+		} else if arg == flag && i+1 < len(args) {
+			endpoint = args[i+1]
+		}
+	}
+	socket, ok := strings.CutPrefix(cmp.Or(endpoint, usualDocker), "unix://")
+	if !ok {
+		return "", api.Errorf(api.ErrUnsupported, "the container runtime reaches Docker at %q, which is no Unix socket: %s", endpoint, setDocker)
+	}
+	return socket, nil
+}
+
+// listenerArguments returns the command line of the process that opened a socket, or nil if that cannot be told.
+// With socket activation it is systemd's.
+func listenerArguments(ctx context.Context, socket string) []string {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
+	if err != nil {
+		return nil
+	}
+	defer conn.Close()
+	raw, err := conn.(*net.UnixConn).SyscallConn()
+	if err != nil {
+		return nil
+	}
+	var peer *unix.Ucred
+	if raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) }) != nil || err != nil {
+		return nil
+	}
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", peer.Pid))
+	if err != nil {
+		return nil
+	}
+	return strings.Split(strings.TrimSuffix(string(text), "\x00"), "\x00")
+}
