@@ -4,15 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"os"
 
-	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
 )
 
 // Allowed reports for each node whether the container's cgroup lets it open the device.
+// Without nodes, it fails if a grant is known not to work there.
 func (h *Host) Allowed(ref Ref, nodes []device.Node) ([]bool, error) {
 	return h.cgroups.Group(ref.Cgroup).Allowed(device.Numbers(nodes))
 }
@@ -81,7 +79,6 @@ func (h *Host) inDev(ref Ref, work func(*devnode.Dev) error) error {
 		dev, err := devnode.Open(ref.PID)
 		if err == nil {
 			defer dev.Close()
-			err = refuseUserNamespace(ref.PID)
 		}
 		// While the process lives its PID is not reused, so what we have opened is the container's.
 		if exited(init.Fd()) {
@@ -93,17 +90,4 @@ func (h *Host) inDev(ref Ref, work func(*devnode.Dev) error) error {
 		}
 		return work(dev)
 	})
-}
-
-// refuseUserNamespace is needed because a tmpfs mounted in a user namespace refuses devices without saying nodev.
-func refuseUserNamespace(pid int) error {
-	ours, err := os.Readlink("/proc/self/ns/user")
-	if err != nil {
-		return nil //nolint:nilerr // this kernel has no user namespaces
-	}
-	theirs, err := os.Readlink(fmt.Sprintf("/proc/%d/ns/user", pid))
-	if err == nil && theirs != ours {
-		return api.Errorf(api.ErrUnsupported, "the container has a user namespace, in which device nodes do not open: run the pod without `hostUsers: false`")
-	}
-	return err
 }

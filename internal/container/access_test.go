@@ -59,15 +59,22 @@ func TestOneBadNodeDoesNotHoldUpTheOthers(t *testing.T) {
 }
 
 func TestAContainerThatPutsItsDevOutOfReachStillLosesTheGPU(t *testing.T) {
-	for why, command := range map[string][]any{"user namespace": {"userns"}, "/dev": {"chroot", "/dev"}} {
-		t.Run(command[0].(string), func(t *testing.T) {
-			onPods(t, func(t *testing.T, p pod) {
-				must(t, p.Allow(p.ref, gpuA.Nodes))
-				holding(p.init, "hold", gpuA).Do(command...)
-				testenv.WantError(t, p.MakeNodes(p.ref, gpuA.Nodes), api.ErrUnsupported, why)
-				must(t, p.Deny(p.ref, gpuA.Nodes))
-				p.wantHolders(t, both, found(p.init, gpuA))
-			})
-		})
-	}
+	onPods(t, func(t *testing.T, p pod) {
+		must(t, p.Allow(p.ref, gpuA.Nodes))
+		holding(p.init, "hold", gpuA).Do("chroot", "/dev")
+		testenv.WantError(t, p.MakeNodes(p.ref, gpuA.Nodes), api.ErrUnsupported, "/dev")
+		must(t, p.Deny(p.ref, gpuA.Nodes))
+		p.wantHolders(t, both, found(p.init, gpuA))
+	})
+}
+
+func TestAUserNamespaceGetsAGPUAndItsHolderIsFound(t *testing.T) {
+	onPods(t, func(t *testing.T, p pod) {
+		p.init.EnterUserNamespace()
+		p.giveAndTake(t)
+		must(t, p.MakeNodes(p.ref, gpuA.Nodes))
+		p.init.Do("hold", gpuA.Nodes[0].Path)
+		must(t, p.RemoveNodes(p.ref, gpuA.Nodes))
+		p.wantHolders(t, both, found(p.init, gpuA))
+	})
 }

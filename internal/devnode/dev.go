@@ -1,12 +1,14 @@
 // Package devnode creates and removes device nodes in a container's /dev, by system calls from the host.
 //
 // The container can change its files at any moment. So every call is made relative to one descriptor of its
-// /dev, on a single path component, and follows no symlink: there is no path for the container to redirect.
+// /dev or of a folder in it, on a single path component, and follows no symlink:
+// there is no path for the container to redirect.
 package devnode
 
 import (
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"strconv"
@@ -24,6 +26,10 @@ type Dev struct {
 	filesystem uint64
 	// hosts says that the container has the host's /dev, in which nothing is ours to change.
 	hosts bool
+	// mounts is the container's mountinfo.
+	mounts *os.File
+	// namespace is the mount namespace of a container that has a user namespace, and otherwise nil.
+	namespace *os.File
 }
 
 // Open opens the /dev of a process. The caller must confirm afterwards that pid has not been reused.
@@ -33,13 +39,13 @@ func Open(pid int) (*Dev, error) {
 		return nil, err
 	}
 	defer root.Close()
-	dir, stat, err := openEntry(root, "dev")
+	dir, err := openEntry(root, "dev")
 	if err != nil {
 		return nil, api.Errorf(api.ErrUnsupported, "open the container's /dev (%w): restart the container", err)
 	}
-	dev := &Dev{dir: dir, filesystem: filesystemOf(stat)}
+	dev := &Dev{dir: dir.File, filesystem: dir.filesystem()}
 	if err := dev.classify(thread); err != nil {
-		dir.Close()
+		dev.Close()
 		return nil, err
 	}
 	return dev, nil
@@ -64,8 +70,15 @@ func openRoot(pid int) (root *os.File, thread string, err error) {
 	return nil, "", err
 }
 
-// Close releases the descriptor.
-func (d *Dev) Close() error { return d.dir.Close() }
+// Close releases the descriptors.
+func (d *Dev) Close() (err error) {
+	for _, f := range []*os.File{d.dir, d.mounts, d.namespace} {
+		if f != nil {
+			err = errors.Join(err, f.Close())
+		}
+	}
+	return err
+}
 
 // classify makes sure that d is either the host's /dev, or a tmpfs that the host does not see.
 // A node made anywhere else, such as on a volume, would appear outside the container.
@@ -77,11 +90,19 @@ func (d *Dev) classify(thread string) error {
 	if d.hosts = hostDev.Dev == d.filesystem; d.hosts {
 		return nil
 	}
-	onHost, err := d.mountsIn("/proc/self/mountinfo")
+	hostMounts, err := os.Open("/proc/self/mountinfo")
 	if err != nil {
 		return err
 	}
-	inside, err := d.mountsIn(thread + "/mountinfo")
+	defer hostMounts.Close()
+	onHost, err := mountsOf(d.filesystem, hostMounts)
+	if err != nil {
+		return err
+	}
+	if d.mounts, err = os.Open(thread + "/mountinfo"); err != nil {
+		return err
+	}
+	inside, err := mountsOf(d.filesystem, d.mounts)
 	if err != nil {
 		return err
 	}
@@ -89,41 +110,57 @@ func (d *Dev) classify(thread string) error {
 	if !slices.ContainsFunc(inside, isDev) || len(onHost) > 0 {
 		return api.Errorf(api.ErrUnsupported, "the container's /dev is not a tmpfs of its own: remove the volume that is mounted at /dev, and run the pod with runc or crun")
 	}
-	// Only now is it known that statfs cannot hang. It tells of the very mount that we hold, of several stacked ones.
-	var stat unix.Statfs_t
-	if err := unix.Fstatfs(int(d.dir.Fd()), &stat); err != nil {
-		return fmt.Errorf("look at the container's /dev: %w", err)
+	if d.namespace, err = namespaceToBindIn(thread); err != nil {
+		return err
 	}
-	if stat.Flags&unix.ST_NODEV != 0 {
-		return api.Errorf(api.ErrUnsupported, "the container's /dev is mounted nodev, so no device in it would open: restart the container")
+	return d.refuseNodev(d.dir, "/dev")
+}
+
+// refuseNodev is for a folder on d's tmpfs, where statfs cannot hang. It tells of the very mount that we hold,
+// of several stacked ones.
+func (d *Dev) refuseNodev(dir *os.File, name string) error {
+	var stat unix.Statfs_t
+	if err := unix.Fstatfs(int(dir.Fd()), &stat); err != nil {
+		return fmt.Errorf("look at the container's %s: %w", name, err)
+	}
+	if stat.Flags&unix.ST_NODEV != 0 && d.namespace == nil { // a node that is bound in has flags of its own
+		return api.Errorf(api.ErrUnsupported, "the container's %s is mounted nodev, so no device in it would open: restart the container", name)
 	}
 	return nil
 }
 
-func (d *Dev) mountsIn(table string) ([]*mountinfo.Info, error) {
-	f, err := os.Open(table)
-	if err != nil {
+func mountsOf(filesystem uint64, table *os.File) ([]*mountinfo.Info, error) {
+	if _, err := table.Seek(0, io.SeekStart); err != nil {
 		return nil, err
 	}
-	defer f.Close()
-	return mountinfo.GetMountsFromReader(f, func(m *mountinfo.Info) (skip, stop bool) {
-		return unix.Mkdev(uint32(m.Major), uint32(m.Minor)) != d.filesystem, false
+	return mountinfo.GetMountsFromReader(table, func(m *mountinfo.Info) (skip, stop bool) {
+		return unix.Mkdev(uint32(m.Major), uint32(m.Minor)) != filesystem, false
 	})
 }
 
-// openEntry returns a handle to what is at name in dir, be it a symlink or a FIFO, without opening the file itself.
-func openEntry(dir *os.File, name string) (*os.File, *unix.Statx_t, error) {
-	fd, err := unix.Openat(int(dir.Fd()), name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, nil, err
-	}
-	entry := os.NewFile(uintptr(fd), name)
-	var stat unix.Statx_t
-	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE|unix.STATX_MODE, &stat); err != nil {
-		entry.Close()
-		return nil, nil, err
-	}
-	return entry, &stat, nil
+// entry is a handle to a file, and what the file was when it was found.
+type entry struct {
+	*os.File
+	stat unix.Statx_t
 }
 
-func filesystemOf(stat *unix.Statx_t) uint64 { return unix.Mkdev(stat.Dev_major, stat.Dev_minor) }
+// openEntry returns a handle to what is at name in dir, be it a symlink or a FIFO, without opening the file itself.
+func openEntry(dir *os.File, name string) (*entry, error) {
+	fd, err := unix.Openat(int(dir.Fd()), name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	e := &entry{File: os.NewFile(uintptr(fd), name)}
+	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE|unix.STATX_MODE|unix.STATX_SIZE, &e.stat); err != nil {
+		e.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+func (e *entry) filesystem() uint64 { return unix.Mkdev(e.stat.Dev_major, e.stat.Dev_minor) }
+
+func (e *entry) is(fileType uint16) bool { return e.stat.Mode&unix.S_IFMT == fileType }
+
+// pathOf leads to the very file of a handle, for calls that take no O_PATH descriptor.
+func pathOf(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }

@@ -42,8 +42,13 @@ func mknod(path string, mode, minor uint32) error {
 
 func wantState(t *testing.T, dev *devnode.Dev, want devnode.State) {
 	t.Helper()
-	if got, err := dev.State(gpu); err != nil || got != want {
-		t.Fatalf("State = %v, %v, want %v", got, err, want)
+	wantStateOf(t, dev, gpu, want)
+}
+
+func wantStateOf(t *testing.T, dev *devnode.Dev, node device.Node, want devnode.State) {
+	t.Helper()
+	if got, err := dev.State(node); err != nil || got != want {
+		t.Fatalf("State(%s) = %v, %v, want %v", node.Path, got, err, want)
 	}
 }
 
@@ -137,6 +142,7 @@ func TestANodeThatIsBoundInKeepsItsMode(t *testing.T) {
 	keepsAsIs(t, root+"/hosts")
 	dev := open(t, p)
 	must(t, dev.Make(gpu))
+	must(t, dev.Remove(gpu))
 	wantState(t, dev, devnode.Bound)
 }
 
@@ -187,11 +193,11 @@ func TestADevWithoutRoomGivesAClearError(t *testing.T) {
 	}
 }
 
-func TestOnlyNamesDirectlyUnderDevAreTaken(t *testing.T) {
+func TestOnlyNamesAtMostOneFolderBelowDevAreTaken(t *testing.T) {
 	p := start(t)
 	dev := open(t, p)
 	keepsAsIs(t, p.Path("/dev"))
-	for _, path := range []string{"", "nvidia0", "/dev/", "/dev/..", "/dev/.", "/dev/../nvidia0", "/dev/caps/1", "/dev//nvidia0"} {
+	for _, path := range []string{"", "nvidia0", "/dev/", "/dev/..", "/dev/.", "/dev/../nvidia0", "/dev/caps/a/1", "/dev/caps/..", "/dev/caps/", "/etc/caps/1", "/dev//nvidia0"} {
 		node := device.Node{Path: path, Number: gpu.Number}
 		if dev.Make(node) == nil || dev.Remove(node) == nil {
 			t.Errorf("%q was accepted", path)

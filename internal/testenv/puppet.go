@@ -97,6 +97,20 @@ func (p *Puppet) Retire() {
 	Eventually(p.t, "the first thread is a zombie", p.Zombie)
 }
 
+// EnterUserNamespace makes the puppet root of a user namespace without the host's root in it, with a /dev
+// mounted from there, as in a pod with `hostUsers: false`.
+func (p *Puppet) EnterUserNamespace() {
+	p.t.Helper()
+	Must(p.t, os.Chmod(p.Path("/"), 0o755))
+	p.Do("userns")
+	for _, file := range []string{"uid_map", "gid_map"} {
+		Must(p.t, os.WriteFile(fmt.Sprintf("/proc/%d/%s", p.PID, file), []byte("0 100000 65536"), 0))
+	}
+	p.Do("group", 0)
+	p.Do("user", 0)
+	p.Do("mount", "tmpfs", "/dev", "tmpfs", 0, "mode=755")
+}
+
 // Zombie reports whether the puppet's first thread has exited and has not been waited for.
 func (p *Puppet) Zombie() bool {
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID))

@@ -75,7 +75,9 @@ static void *obey(void *unused) {
     ON("thread") pthread_create(&thread, NULL, hold_unshared, strdup(arg[0]));
     ON("name") answer(result(prctl(PR_SET_NAME, arg[0])));
     ON("user") answer(result(setuid(atoi(arg[0]))));
-    ON("userns") answer(result(unshare(CLONE_NEWUSER)));
+    ON("userns") answer(result(unshare(CLONE_NEWUSER | CLONE_NEWNS)));
+    ON("group") answer(result(setgid(atoi(arg[0]))));
+    ON("symlink") answer(result(symlink(arg[0], arg[1])));
     ON("chroot") answer(result(chroot(arg[0])));
     ON("mount") answer(result(mount(arg[0], arg[1], arg[2], atol(arg[3]), arg[4])));
     ON("umount") answer(result(umount2(arg[0], MNT_DETACH)));

@@ -1,0 +1,140 @@
+package devnode_test
+
+import (
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+const caps = "/dev/nvidia-caps"
+
+var (
+	// capA has the name and number of the bait.
+	capA = device.Node{Path: caps + "/bait", Number: gpu.Number}
+	capB = device.Node{Path: caps + "/nvidia-cap22", Number: device.Number{Major: testenv.OtherMajor, Minor: 22}}
+)
+
+// inBothKinds runs a test on a container without a user namespace, and on one with.
+func inBothKinds(t *testing.T, test func(*testing.T, *testenv.Puppet)) {
+	t.Run("plain", func(t *testing.T) { test(t, start(t)) })
+	t.Run("user namespace", func(t *testing.T) {
+		p := start(t)
+		p.EnterUserNamespace()
+		test(t, p)
+	})
+}
+
+func wantOpen(t *testing.T, p *testenv.Puppet, path string, want syscall.Errno) {
+	t.Helper()
+	if got := syscall.Errno(p.Ask("open", path)); got != want {
+		t.Fatalf("open %s: %v, want %v", path, got, want)
+	}
+}
+
+func TestAFolderComesWithItsFirstNodeAndGoesWithItsLast(t *testing.T) {
+	inBothKinds(t, func(t *testing.T, p *testenv.Puppet) {
+		dev := open(t, p)
+		must(t, os.Chmod(p.Path("/"), 0o755))
+		p.Do("user", 1000)
+		defer unix.Umask(unix.Umask(0o077))
+		wantStateOf(t, dev, capA, devnode.Absent)
+		for _, node := range []device.Node{capA, capB, capA} {
+			must(t, dev.Make(node))
+			wantStateOf(t, dev, node, devnode.Usable)
+			wantOpen(t, p, node.Path, unix.ENXIO)
+		}
+		must(t, os.Chmod(p.Path(caps), 0o700))
+		wantStateOf(t, dev, capB, devnode.Restricted)
+		must(t, dev.Make(capB))
+
+		must(t, dev.Remove(capA))
+		wantOpen(t, p, capA.Path, unix.ENOENT)
+		wantOpen(t, p, capB.Path, unix.ENXIO)
+		for range 2 {
+			must(t, dev.Remove(capB))
+			wantOpen(t, p, caps, unix.ENOENT)
+		}
+	})
+}
+
+func TestWhatStandsInForTheFolderIsLeftAlone(t *testing.T) {
+	for name, plant := range map[string]func(path, outside string) error{
+		"symlink":          func(path, outside string) error { return os.Symlink(outside, path) },
+		"dangling symlink": func(path, outside string) error { return os.Symlink(outside+"/new", path) },
+		"FIFO":             func(path, _ string) error { return unix.Mkfifo(path, 0o600) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			p := start(t)
+			dev := open(t, p)
+			must(t, plant(p.Path(caps), filepath.Dir(bait(t))))
+			keepsAsIs(t, p.Path("/dev"))
+			wantStateOf(t, dev, capA, devnode.Absent)
+			testenv.WantError(t, dev.Make(capA), api.ErrUnsupported, "not a folder")
+			must(t, dev.Remove(capA))
+		})
+	}
+}
+
+func TestAVolumeAtTheFolderIsNeverChanged(t *testing.T) {
+	root := t.TempDir()
+	p := testenv.StartPuppet(t, root)
+	must(t, os.Mkdir(root+"/volume", 0o700))
+	must(t, mknod(root+"/volume/bait", unix.S_IFCHR|0o600, gpu.Minor))
+	must(t, os.Mkdir(p.Path(caps), 0o755))
+	p.Do("mount", "/volume", caps, "none", unix.MS_BIND)
+	keepsAsIs(t, root+"/volume")
+	dev := open(t, p)
+	must(t, dev.Make(capA))
+	must(t, dev.Remove(capA))
+	wantStateOf(t, dev, capA, devnode.Bound)
+	testenv.WantError(t, dev.Make(capB), api.ErrUnsupported, "has a volume at "+caps)
+}
+
+func TestANodevFolderIsRefused(t *testing.T) {
+	p := start(t)
+	must(t, os.Mkdir(p.Path(caps), 0o755))
+	p.Do("mount", caps, caps, "none", unix.MS_BIND)
+	p.Do("mount", "none", caps, "none", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_NODEV)
+	testenv.WantError(t, open(t, p).Make(capA), api.ErrUnsupported, "nodev")
+}
+
+func TestASwapOfTheFolderChangesNothingOutside(t *testing.T) {
+	p := start(t)
+	dev, outside := open(t, p), filepath.Dir(bait(t))
+	path, spare := p.Path(caps), p.Path("/dev/spare")
+	defer unix.Umask(unix.Umask(0o077))
+	var done atomic.Bool
+	var swaps atomic.Int64
+	var tenant sync.WaitGroup
+	defer tenant.Wait()
+	defer done.Store(true)
+	tenant.Go(func() {
+		for !done.Load() {
+			_ = os.Symlink(outside, spare)
+			if unix.Renameat2(unix.AT_FDCWD, spare, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
+				swaps.Add(1)
+			}
+			_ = os.RemoveAll(spare)
+		}
+	})
+	for made, refused := 0, 0; made < 2000 || refused < 100 || swaps.Load() < 500; {
+		if err := dev.Make(capA); err == nil {
+			made++
+		} else {
+			refused++
+			testenv.WantError(t, err, api.ErrUnsupported, caps)
+		}
+		must(t, dev.Remove(capA))
+		_ = os.Remove(path)
+	}
+}
