@@ -98,14 +98,18 @@ func (s search) examine(pid int, group cgroup.Group) ([]api.Process, error) {
 	var holds []api.Process
 	foreign := !s.own.Contains(group)
 	for _, gpu := range s.gpus {
-		numbers := device.Numbers(gpu.Nodes)
+		used := device.Numbers(gpu.Nodes)
 		computing := slices.Contains(gpu.Computing, pid)
-		if !opaque && !computing && !slices.ContainsFunc(numbers, func(d device.Number) bool { return slices.Contains(held, d) }) {
+		if !opaque && !computing {
+			used = slices.DeleteFunc(used, func(d device.Number) bool { return !slices.Contains(held, d) })
+		}
+		if len(used) == 0 {
 			continue
 		}
 		if foreign {
 			// A privileged sidecar, say, has the GPU by its own right and not by our grant.
-			allowed, err := group.Allowed(numbers)
+			// So has one with another MIG instance the parent's node.
+			allowed, err := group.Allowed(used)
 			if err != nil {
 				return nil, err
 			}

@@ -62,3 +62,18 @@ func TestAHolderOfOneGPUDoesNotVouchForAnother(t *testing.T) {
 		t.Error("each GPU must have a holder of its own")
 	}
 }
+
+func TestASidecarHoldsOnlyByNodesThatAreNotItsOwn(t *testing.T) {
+	onPods(t, func(t *testing.T, p pod) {
+		parent, capability := gpuA, gpuB
+		instance := Sought{UUID: "MIG-a", Nodes: slices.Concat(parent.Nodes, capability.Nodes)}
+		c := confined(t, p.cgroup.Child("sidecar"))
+		must(t, p.Allow(Ref{Cgroup: c.Path}, parent.Nodes))
+		sidecar := holding(c.Start(), "hold", parent)
+		p.wantHolders(t, []Sought{instance})
+
+		want := found(holding(sidecar, "hold", capability), instance)
+		want.Foreign = true
+		p.wantHolders(t, []Sought{instance}, want)
+	})
+}
