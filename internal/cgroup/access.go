@@ -1,6 +1,7 @@
 package cgroup
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,7 +23,11 @@ type filter interface {
 
 // Allowed reports for each device whether the kernel lets the container open it.
 // It judges the filters that are in force, whoever put them there. A cgroup that is gone allows nothing.
+// Asked about no device, it fails if a grant is known not to work.
 func (g Group) Allowed(devices []device.Number) ([]bool, error) {
+	if len(devices) == 0 && g.h.V2 {
+		return nil, g.failed("check device filter", g.checkPrograms())
+	}
 	allowed := make([]bool, len(devices))
 	f, err := g.filter()
 	if err != nil {
@@ -40,10 +45,8 @@ func (g Group) Allowed(devices []device.Number) ([]bool, error) {
 func (g Group) Allow(ctx context.Context, devices []device.Number) error {
 	// systemd first: it would wipe a grant that it does not know of.
 	err := g.tellSystemd(ctx, devices, nil)
-	for _, level := range g.levels() {
-		if err == nil {
-			err = level.edit(devices, nil)
-		}
+	if err == nil {
+		err = g.grant(ctx, devices)
 	}
 	if err == nil {
 		err = g.expect(devices, true, deniedAbove)
@@ -51,12 +54,25 @@ func (g Group) Allow(ctx context.Context, devices []device.Number) error {
 	return g.failed("allow devices", err)
 }
 
+func (g Group) grant(ctx context.Context, devices []device.Number) error {
+	if !g.h.V2 {
+		// A v1 cgroup copies its parent's list when it is made. After that only denials reach it.
+		return g.walk(func(below Group) error { return cmp.Or(ctx.Err(), below.editList(devices, nil)) })
+	}
+	for _, level := range g.levels() {
+		if err := level.editPrograms(devices, nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Deny takes back what Allow gave. Descriptors and mappings that exist keep working.
 func (g Group) Deny(ctx context.Context, devices []device.Number) error {
 	// The kernel first, so that access ends even when systemd hangs.
 	var err error
 	for _, level := range g.levels() {
-		err = errors.Join(err, level.edit(nil, devices))
+		err = errors.Join(err, level.revoke(devices))
 	}
 	err = errors.Join(err, g.tellSystemd(ctx, nil, devices))
 	if err == nil {
@@ -98,11 +114,11 @@ func (g Group) filter() (filter, error) {
 	return leaf.devicesList()
 }
 
-func (g Group) edit(allow, deny []device.Number) error {
+func (g Group) revoke(devices []device.Number) error {
 	if g.h.V2 {
-		return g.editPrograms(allow, deny)
+		return g.editPrograms(nil, devices)
 	}
-	return g.editList(allow, deny)
+	return g.editList(nil, devices)
 }
 
 // failed adds context to err, and drops it when the cgroup has gone: then there is no access to speak of.

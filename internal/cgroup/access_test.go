@@ -77,6 +77,23 @@ func TestCrunsChildCgroupIsCovered(t *testing.T) {
 	}
 }
 
+func TestCgroupsThatTheContainerMadeAreCovered(t *testing.T) {
+	testenv.OnCgroups(t, func(t *testing.T, c testenv.Cgroup) {
+		confine(t, c, own)
+		g := groupOf(t, c)
+		puppets := []*testenv.Puppet{c.Child("init.scope").Start(), c.Child("system.slice").Child("job").Start()}
+		must(t, g.Allow(t.Context(), list(gpu0)))
+		puppets = append(puppets, c.Child("later").Start())
+		for _, p := range puppets {
+			wantAccess(t, g, p, own, gpu0)
+		}
+		must(t, g.Deny(t.Context(), list(gpu0)))
+		for _, p := range puppets {
+			wantAccess(t, g, p, own)
+		}
+	})
+}
+
 func TestACgroupThatIsGoneAllowsNothing(t *testing.T) {
 	testenv.OnCgroups(t, func(t *testing.T, c testenv.Cgroup) {
 		g := groupOf(t, c)

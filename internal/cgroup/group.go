@@ -30,21 +30,31 @@ func (g Group) Contains(other Group) bool {
 // Procs returns the processes in g and below it, each with its cgroup.
 func (g Group) Procs() (map[int]Group, error) {
 	procs := map[int]Group{}
-	top := g.dir("devices")
-	err := filepath.WalkDir(top, func(dir string, entry fs.DirEntry, err error) error {
-		if err == nil && entry.IsDir() {
-			err = g.h.Group(g.Path + strings.TrimPrefix(dir, top)).ownProcs(procs)
-		}
+	err := g.walk(func(below Group) error {
 		// A threaded cgroup lists no processes: they count in the cgroup above it.
-		if vanished(err) || errors.Is(err, unix.EOPNOTSUPP) {
-			return nil
+		if err := below.ownProcs(procs); !errors.Is(err, unix.EOPNOTSUPP) {
+			return err
 		}
-		return err
+		return nil
 	})
 	if err != nil {
 		return nil, fmt.Errorf("list processes of cgroup %s: %w", g.Path, err)
 	}
 	return procs, nil
+}
+
+// walk visits g and the cgroups below it, each before its children are listed. It passes over those that end meanwhile.
+func (g Group) walk(visit func(Group) error) error {
+	top := g.dir("devices")
+	return filepath.WalkDir(top, func(dir string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() {
+			err = visit(g.h.Group(g.Path + strings.TrimPrefix(dir, top)))
+		}
+		if vanished(err) {
+			return nil
+		}
+		return err
+	})
 }
 
 func (g Group) ownProcs(into map[int]Group) error {

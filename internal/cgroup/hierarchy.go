@@ -22,6 +22,8 @@ type Hierarchy struct {
 	Root string
 	// Marks is the folder in which cgroups are noted while they are frozen. See [Hierarchy.Thaw].
 	Marks string
+	// Pins is the folder in which crun pins the device programs that it hands to systemd.
+	Pins string
 }
 
 // Detect returns the host's hierarchy.
@@ -30,7 +32,7 @@ func Detect(marks string) (Hierarchy, error) {
 	if mode == cgroups.Unavailable {
 		return Hierarchy{}, api.Errorf(api.ErrUnsupported, "no cgroups are mounted at /sys/fs/cgroup: run the daemon on the node itself")
 	}
-	return Hierarchy{V2: mode == cgroups.Unified, Root: "/sys/fs/cgroup", Marks: marks}, nil
+	return Hierarchy{V2: mode == cgroups.Unified, Root: "/sys/fs/cgroup", Marks: marks, Pins: "/sys/fs/bpf/crun"}, nil
 }
 
 func (h Hierarchy) String() string {

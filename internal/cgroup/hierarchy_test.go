@@ -5,6 +5,7 @@ import (
 	"os"
 	"path"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -33,6 +34,30 @@ func TestFindKnowsOnlyTheContainersProcesses(t *testing.T) {
 		p.End(syscall.SIGKILL)
 		check("a process that has ended", p.PID, containerID, false)
 	})
+}
+
+// A machine that has both versions is a hybrid one.
+func TestOnAHybridHostV1Decides(t *testing.T) {
+	testenv.OnCgroups(t, func(t *testing.T, v1 testenv.Cgroup) {
+		testenv.OnCgroups(t, func(t *testing.T, v2 testenv.Cgroup) {
+			scope := v1.Child(containerID)
+			confine(t, scope, own)
+			p := scope.Start()
+			defer p.End(syscall.SIGKILL) // or the removal of the v2 cgroup would wait for it
+			v2.Child(containerID).Write("cgroup.procs", strconv.Itoa(p.PID))
+
+			h, err := Detect(t.TempDir())
+			must(t, err)
+			g, ok, err := h.Find(p.PID, containerID)
+			if err != nil || !ok || g.Path != scope.Path {
+				t.Fatalf("Find = %q, %v, %v, want %q", g.Path, ok, err, scope.Path)
+			}
+			must(t, g.Allow(t.Context(), list(gpu0)))
+			wantAccess(t, g, p, own, gpu0)
+			must(t, g.Deny(t.Context(), list(gpu0)))
+			wantAccess(t, g, p, own)
+		}, "v2")
+	}, "v1")
 }
 
 func TestProcsListsAWholeSubtree(t *testing.T) {

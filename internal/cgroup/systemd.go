@@ -15,6 +15,9 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 )
 
+// unusedMinor is the highest there is. Only a rule for a whole major allows it.
+const unusedMinor = 1<<20 - 1
+
 // allowEntry is one DeviceAllow= of a unit.
 type allowEntry struct{ Path, Permissions string }
 
@@ -92,7 +95,6 @@ func editEntries(entries []allowEntry, allow, deny []device.Number) []allowEntry
 // unknownToSystemd returns the devices that were granted in the kernel only, as NVIDIA's legacy hook does.
 // The container would lose them when our change makes systemd regenerate its filter.
 func (g Group) unknownToSystemd(entries []allowEntry, except []device.Number) ([]device.Number, error) {
-	const unusedMinor = 1<<20 - 1
 	f, err := g.filter()
 	if err != nil {
 		return nil, err

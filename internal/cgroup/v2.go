@@ -57,21 +57,36 @@ func (g Group) effectivePrograms() (list programs, err error) {
 // editPrograms swaps each of g's own programs for one with the right prefix.
 // Attaching a further program could only take access away.
 func (g Group) editPrograms(allow, deny []device.Number) error {
-	return g.withPrograms(0, func(cgroup int, attached []attachedProgram) error {
+	err := g.withPrograms(0, func(cgroup int, attached []attachedProgram) error {
 		for _, a := range attached {
-			if a.name == systemdProgram {
-				continue
-			}
-			edited, err := a.code.edit(allow, deny)
-			if err == nil && !slices.Equal(edited, a.code) {
-				err = a.replace(cgroup, edited)
-			}
-			if err != nil {
+			if err := a.edit(cgroup, allow, deny); err != nil {
 				return err
 			}
 		}
 		return nil
 	})
+	if errors.Is(err, fs.ErrNotExist) && g.exists() {
+		return api.Errorf(api.ErrUnsupported, "a device program is held by a BPF link, or keeps changing (%w): see who attached it with `bpftool cgroup tree`", err)
+	} else if err != nil {
+		return err
+	}
+	return g.editPin(allow, deny)
+}
+
+func (a attachedProgram) edit(cgroup int, allow, deny []device.Number) error {
+	if a.name == systemdProgram {
+		return nil
+	}
+	edited, err := a.code.edit(allow, deny)
+	if err != nil || slices.Equal(edited, a.code) {
+		return err
+	}
+	if len(allow) > 0 { // a grant that could not be read back could not be revoked
+		if err := probe(cgroup); err != nil {
+			return err
+		}
+	}
+	return a.replace(cgroup, edited)
 }
 
 type attachedProgram struct {
@@ -129,27 +144,41 @@ func (a *attachedProgram) readBack() error {
 	}
 	code, err := info.Instructions()
 	if err != nil {
-		return api.Errorf(api.ErrUnsupported, "the kernel does not show its device programs (%w): set net.core.bpf_jit_harden to 0 or 1, then restart the container", err)
+		return hidden(err)
 	}
 	a.name, a.code = info.Name, newProgram(code)
 	return nil
 }
 
-// replace swaps the programs in one step, so that no open sees neither or both.
-func (a attachedProgram) replace(cgroup int, code program) error {
-	replacement, err := ebpf.NewProgram(&ebpf.ProgramSpec{
-		Name: a.name, Type: ebpf.CGroupDevice, Instructions: asm.Instructions(code), License: "Apache-2.0",
-	})
+func hidden(cause error) error {
+	return api.Errorf(api.ErrUnsupported, "the kernel does not show its device programs (%w): set net.core.bpf_jit_harden to 0 or 1, then restart the container", cause)
+}
+
+func (p program) load(name string) (*ebpf.Program, error) {
+	handle, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: name, Type: ebpf.CGroupDevice, Instructions: asm.Instructions(p), License: "Apache-2.0"})
 	if err != nil {
-		return fmt.Errorf("load device program: %w", err)
+		return nil, fmt.Errorf("load device program: %w", err)
+	}
+	return handle, nil
+}
+
+func (a attachedProgram) replace(cgroup int, code program) error {
+	replacement, err := code.load(a.name)
+	if err != nil {
+		return err
 	}
 	defer replacement.Close()
-	err = link.RawAttachProgram(link.RawAttachProgramOptions{
+	return swap(cgroup, a.handle, replacement)
+}
+
+// swap takes one step, so that no open sees neither program or both.
+func swap(cgroup int, old, replacement *ebpf.Program) error {
+	err := link.RawAttachProgram(link.RawAttachProgramOptions{
 		Target: cgroup, Program: replacement, Attach: ebpf.AttachCGroupDevice,
-		Flags: unix.BPF_F_ALLOW_MULTI, Anchor: link.ReplaceProgram(a.handle),
+		Flags: unix.BPF_F_ALLOW_MULTI, Anchor: link.ReplaceProgram(old),
 	})
 	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM) {
-		return api.Errorf(api.ErrUnsupported, "the container's device program cannot be replaced (%w): this needs Linux 5.6 or later, and runc or crun", err)
+		return api.Errorf(api.ErrUnsupported, "the container's device program cannot be replaced (%w): use Linux 5.6 or later with runc or crun, or boot the node with cgroup v1", err)
 	}
 	return err
 }

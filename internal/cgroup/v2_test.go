@@ -67,6 +67,8 @@ func TestAnotherToolsCodeInFrontOfOursStays(t *testing.T) {
 func TestAProgramThatCannotBeReplacedIsRefused(t *testing.T) {
 	onV2(t, func(t *testing.T, c testenv.Cgroup, g Group) {
 		attachWith(t, c, "", runcProgram(rulesFor(own)), 0)
+		_, err := g.Allowed(nil)
+		testenv.WantError(t, err, api.ErrUnsupported, "Linux 5.6")
 		testenv.WantError(t, g.Allow(t.Context(), list(gpu0)), api.ErrUnsupported, "cannot be replaced")
 		wantAccess(t, g, c.Start(), own)
 	})
@@ -81,8 +83,10 @@ func TestAJumpOverAWideConstantIsNotMisjudged(t *testing.T) {
 			skip, asm.LoadImm(asm.R3, 1<<40, asm.DWord),
 			asm.Mov.Imm(asm.R0, 1), asm.Return(),
 		})
-		_, err := g.Allowed(list(gpu0))
-		testenv.WantError(t, err, api.ErrUnsupported, "cannot judge")
+		for _, devices := range [][]device.Number{nil, {gpu0}} {
+			_, err := g.Allowed(devices)
+			testenv.WantError(t, err, api.ErrUnsupported, "cannot judge")
+		}
 	})
 }
 

@@ -1,0 +1,75 @@
+package cgroup
+
+import (
+	"errors"
+	"io/fs"
+	"slices"
+
+	"github.com/cilium/ebpf/asm"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+)
+
+// anyGPU stands for a GPU that is not known yet, and that no rule names.
+func anyGPU() device.Number { return device.Number{Major: 195, Minor: unusedMinor} }
+
+// checkPrograms fails if a grant would need a program that cannot be read, judged or replaced. It changes nothing.
+func (g Group) checkPrograms() error {
+	levels := g.levels()
+	for _, level := range levels {
+		err := level.withPrograms(0, func(cgroup int, attached []attachedProgram) error {
+			needsEdit := func(a attachedProgram) bool {
+				allowed, _ := a.code.allows(anyGPU()) // the probe may know why it cannot be judged
+				return !allowed && a.name != systemdProgram
+			}
+			if !slices.ContainsFunc(attached, needsEdit) {
+				return nil
+			}
+			return probe(cgroup)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	effective, err := levels[len(levels)-1].effectivePrograms()
+	if err != nil {
+		return err
+	}
+	for _, p := range effective {
+		if _, err := p.allows(anyGPU()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// probe tries out, on a program that it never attaches, that the kernel shows a prefix as it was loaded and
+// that it replaces the cgroup's programs.
+func probe(cgroup int) error {
+	code := slices.Concat(prefix([]device.Number{anyGPU()}), newProgram(asm.Instructions{asm.Mov.Imm(asm.R0, 1), asm.Return()}))
+	handle, err := code.load("gpuhotplug")
+	if err != nil {
+		return err
+	}
+	defer handle.Close()
+	trial := attachedProgram{handle: handle}
+	if err := trial.showsAs(code); err != nil {
+		return err
+	}
+	// The kernel looks for the program to replace only after it has accepted the flags.
+	if err := swap(cgroup, handle, handle); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// showsAs is needed because a kernel that blinds constants may still show the result.
+func (a attachedProgram) showsAs(code program) error {
+	if err := a.readBack(); err != nil {
+		return err
+	}
+	if !slices.Equal(a.code, code) {
+		return hidden(errors.New("it rewrites them"))
+	}
+	return nil
+}

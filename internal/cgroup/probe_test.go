@@ -1,0 +1,76 @@
+package cgroup
+
+import (
+	"os"
+	"runtime"
+	"testing"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/link"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func TestTheCheckPassesAnyNumberOfProgramsAndChangesNone(t *testing.T) {
+	onV2(t, func(t *testing.T, c testenv.Cgroup, g Group) {
+		for range 3 {
+			before := loaded(t, g)
+			_, err := g.Allowed(nil)
+			must(t, err)
+			wantLoaded(t, g, before)
+			confine(t, c, own)
+		}
+	})
+}
+
+func TestAProgramThatAllowsAllNeedNotBeReplaceable(t *testing.T) {
+	onV2(t, func(t *testing.T, c testenv.Cgroup, g Group) {
+		attachWith(t, c, "", verdict(asm.Mov.Imm, false), 0)
+		_, err := g.Allowed(nil)
+		must(t, err)
+		must(t, g.Allow(t.Context(), list(gpu0)))
+	})
+}
+
+func TestAProgramHeldByALinkIsRefused(t *testing.T) {
+	onV2(t, func(t *testing.T, c testenv.Cgroup, g Group) {
+		handle, err := runcProgram(rulesFor(own)).load("")
+		must(t, err)
+		defer handle.Close()
+		dir, err := os.Open(c.Dir(""))
+		must(t, err)
+		defer dir.Close()
+		held, err := link.AttachRawLink(link.RawLinkOptions{Target: int(dir.Fd()), Program: handle, Attach: ebpf.AttachCGroupDevice})
+		must(t, err)
+		defer held.Close()
+		testenv.WantError(t, g.Allow(t.Context(), list(gpu0)), api.ErrUnsupported, "BPF link")
+		wantAccess(t, g, c.Start(), own)
+	})
+}
+
+// The sysctl that hides programs is the whole machine's. The kernel also hides them from a thread without
+// capabilities, and rewrites one that has dead code.
+func TestAKernelThatHidesOrRewritesProgramsGetsTheRemedy(t *testing.T) {
+	testenv.NeedRoot(t)
+	code := newProgram(asm.Instructions{asm.Mov.Imm(asm.R0, 0), jump(0), asm.Return()})
+	handle, err := code.load("")
+	must(t, err)
+	defer handle.Close()
+	a := attachedProgram{handle: handle}
+	testenv.WantError(t, a.showsAs(code), api.ErrUnsupported, "bpf_jit_harden")
+
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var all [2]unix.CapUserData
+	must(t, unix.Capget(&header, &all[0]))
+	none := all
+	none[0].Effective, none[1].Effective = 0, 0
+	must(t, unix.Capset(&header, &none[0]))
+	err = a.readBack()
+	must(t, unix.Capset(&header, &all[0]))
+	testenv.WantError(t, err, api.ErrUnsupported, "bpf_jit_harden")
+}
