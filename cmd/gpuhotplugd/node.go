@@ -37,7 +37,7 @@ func assemble(cfg config.Config, cgroups cgroup.Hierarchy, log *slog.Logger) (*n
 		return nil, fmt.Errorf("read the boot ID: %w", err)
 	}
 	bootID := strings.TrimSpace(string(text))
-	n := &node{cgroups: cgroups, cluster: kube.NewCluster(cfg.Kubeconfig, bootID), driver: gpu.New(gpu.Library, gpu.ProcDevices)}
+	n := &node{cgroups: cgroups, cluster: kube.NewCluster(cfg.Kubeconfig, bootID), driver: gpu.New("/", "")}
 	if n.ledger, err = ledger.Open(cfg.StateDir, log); err != nil {
 		return nil, err
 	}

@@ -14,73 +14,44 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/stall"
 )
 
-// Where a host has what the package reads.
 const (
-	Library     = "libnvidia-ml.so.1"
-	ProcDevices = "/proc/devices"
+	// callLimit allows for nvmlInit, which takes seconds when no persistence daemon keeps the GPUs awake.
+	callLimit = 15 * time.Second
+	// gpuLimit is how much of that one GPU may take.
+	gpuLimit = 10 * time.Second
 )
-
-// callLimit allows for nvmlInit, which takes seconds when no persistence daemon keeps the GPUs awake.
-const callLimit = 15 * time.Second
 
 // Driver is the node's NVIDIA driver, which need not be loaded yet.
 type Driver struct {
-	nvml        nvml.Interface
-	procDevices string
-	guard       stall.Guard
+	root, setting string
+	guard         stall.Guard
 	// loading guards go-nvml's count of users, which its LookupSymbol reads without a lock.
 	loading sync.Mutex
+	// nvml and library are set by the first load, for good: the process stays bound to that library.
+	nvml    nvml.Interface
+	library string
 }
 
-// New returns the driver behind an NVML library, whose device majors are listed in procDevices.
-func New(library, procDevices string) *Driver {
-	return &Driver{nvml: nvml.New(nvml.WithLibraryPath(library)), procDevices: procDevices}
-}
+// New returns the driver of the host whose files are under root. library is NVML's path, or empty to search for it.
+func New(root, library string) *Driver { return &Driver{root: root, setting: library} }
 
-// Version returns the driver's version.
-func (d *Driver) Version() (string, error) {
-	return withNVML(d, func() (string, error) {
+// Describe returns the driver's version, where its NVML was found, and whether nvidia-uvm is missing.
+func (d *Driver) Describe() (string, error) {
+	return withNVML(d, func(context.Context) (string, error) {
 		version, ret := d.nvml.SystemGetDriverVersion()
-		return version, failure("read the driver's version", ret)
+		if ret != nvml.SUCCESS {
+			return "", failure("read the driver's version", ret)
+		}
+		k, err := d.readKernel()
+		if err != nil {
+			return "", err
+		}
+		text := version + " at " + d.library
+		if _, ok := k.majors["nvidia-uvm"]; !ok {
+			text += "; nvidia-uvm, which CUDA needs, is not loaded: run `modprobe nvidia-uvm`"
+		}
+		return text, nil
 	})
-}
-
-// Computing returns, by UUID, the processes that have a context on the GPUs.
-// With an error it still returns those of the GPUs that answered.
-func (d *Driver) Computing(uuids []string) (map[string][]int, error) {
-	return withNVML(d, func() (map[string][]int, error) {
-		pids, errs := map[string][]int{}, make([]error, len(uuids))
-		for i, uuid := range uuids {
-			pids[uuid], errs[i] = d.computing(uuid)
-		}
-		return pids, errors.Join(errs...)
-	})
-}
-
-func (d *Driver) computing(uuid string) ([]int, error) {
-	gpu, ret := d.nvml.DeviceGetHandleByUUID(uuid)
-	if ret != nvml.SUCCESS {
-		return nil, failure("find "+uuid, ret)
-	}
-	var pids []int
-	for symbol, list := range map[string]func() ([]nvml.ProcessInfo, nvml.Return){
-		"nvmlDeviceGetComputeRunningProcesses":    gpu.GetComputeRunningProcesses,
-		"nvmlDeviceGetGraphicsRunningProcesses":   gpu.GetGraphicsRunningProcesses,
-		"nvmlDeviceGetMPSComputeRunningProcesses": gpu.GetMPSComputeRunningProcesses,
-	} {
-		if !d.has(symbol) {
-			continue
-		}
-		processes, ret := list()
-		if ret != nvml.SUCCESS && ret != nvml.ERROR_NOT_SUPPORTED {
-			return nil, failure("list the processes of "+uuid, ret)
-		}
-		for _, p := range processes {
-			pids = append(pids, int(p.Pid))
-		}
-	}
-	slices.Sort(pids)
-	return slices.Compact(pids), nil
 }
 
 // has reports whether the library has a version of a function. go-nvml calls the newest that it finds.
@@ -96,7 +67,20 @@ func (d *Driver) has(function string) bool {
 func (d *Driver) open() error {
 	d.loading.Lock()
 	defer d.loading.Unlock()
-	return initFailure(d.nvml.Init())
+	if d.nvml != nil {
+		return initFailure(d.nvml.Init())
+	}
+	library := d.setting
+	if library == "" {
+		library = findLibrary(d.root)
+	}
+	loaded := nvml.New(nvml.WithLibraryPath(library))
+	ret := loaded.Init()
+	if ret == nvml.ERROR_LIBRARY_NOT_FOUND {
+		return api.Errorf(api.ErrUnavailable, "%s cannot be loaded: install the NVIDIA driver on the node, or set nvml_library in the config file", library)
+	}
+	d.nvml, d.library = loaded, library
+	return initFailure(ret)
 }
 
 func (d *Driver) close() error {
@@ -106,25 +90,43 @@ func (d *Driver) close() error {
 }
 
 // withNVML initialises NVML for one operation only: an open handle would keep the driver from being unloaded.
-func withNVML[T any](d *Driver, operation func() (T, error)) (T, error) {
-	value, err := stall.Do(&d.guard, "nvml", callLimit, func(context.Context) (value T, err error) {
+func withNVML[T any](d *Driver, operation func(context.Context) (T, error)) (T, error) {
+	return guarded(d, "the NVIDIA driver", callLimit, operation)
+}
+
+// eachGPU asks the GPUs of these names side by side, within an operation. One that hangs costs the wait once,
+// and then fails at once until its call returns.
+func eachGPU[T any](ctx context.Context, d *Driver, names []string, ask func(i int) (T, error)) ([]T, []error) {
+	deadline, _ := ctx.Deadline()
+	limit := min(gpuLimit, time.Until(deadline)-time.Second) // or the whole driver would count as hung
+	values, errs := make([]T, len(names)), make([]error, len(names))
+	var asking sync.WaitGroup
+	for i, name := range names {
+		asking.Go(func() {
+			values[i], errs[i] = guarded(d, name, limit, func(context.Context) (T, error) { return ask(i) })
+		})
+	}
+	asking.Wait()
+	return values, errs
+}
+
+// guarded gives each call its own count on NVML, so that the library is not shut down under one that is stuck.
+func guarded[T any](d *Driver, name string, limit time.Duration, call func(context.Context) (T, error)) (T, error) {
+	value, err := stall.Do(&d.guard, name, limit, func(ctx context.Context) (value T, err error) {
 		if err := d.open(); err != nil {
 			return value, err
 		}
 		defer func() { err = errors.Join(err, d.close()) }()
-		return operation()
+		return call(ctx)
 	})
 	if errors.Is(err, stall.ErrStalled) {
-		err = api.Errorf(api.ErrUnavailable, "the NVIDIA driver hangs: check nvidia-smi and dmesg on the node")
+		err = api.Errorf(api.ErrUnavailable, "%s hangs: check nvidia-smi and dmesg on the node", name)
 	}
 	return value, err
 }
 
 func initFailure(ret nvml.Return) error {
-	switch ret {
-	case nvml.ERROR_LIBRARY_NOT_FOUND:
-		return api.Errorf(api.ErrUnavailable, "%s cannot be loaded: install the NVIDIA driver on the node", Library)
-	case nvml.ERROR_LIB_RM_VERSION_MISMATCH:
+	if ret == nvml.ERROR_LIB_RM_VERSION_MISMATCH || ret == nvml.ERROR_LIBRARY_NOT_FOUND {
 		// The loader never unloads a library that the executable has bound symbols from.
 		return api.Errorf(api.ErrUnavailable, "the loaded NVML does not match the kernel module: finish the driver's upgrade, then run `systemctl restart gpuhotplugd`")
 	}

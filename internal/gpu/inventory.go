@@ -1,10 +1,8 @@
 package gpu
 
 import (
+	"context"
 	"fmt"
-	"os"
-	"strconv"
-	"strings"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"golang.org/x/sys/unix"
@@ -13,43 +11,55 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 )
 
-const controlMinor = 255
-
-// Inventory returns the node's GPUs by index. One that does not answer has no nodes, and hides none of the others.
+// Inventory returns the node's GPUs by index, with its MIG devices in place of a GPU that is split.
+// One that fails or hangs has no nodes, and hides none of the others.
 func (d *Driver) Inventory() ([]device.GPU, error) {
-	return withNVML(d, func() ([]device.GPU, error) {
+	return withNVML(d, func(ctx context.Context) ([]device.GPU, error) {
 		count, ret := d.nvml.DeviceGetCount()
 		if ret != nvml.SUCCESS {
 			return nil, failure("count GPUs", ret)
 		}
-		// Read anew each time: majors change when a module is reloaded.
-		text, err := os.ReadFile(d.procDevices)
+		k, err := d.readKernel()
 		if err != nil {
 			return nil, err
 		}
-		major, control, err := controlNodes(parseMajors(string(text)))
-		if err != nil {
-			return nil, err
+		names := make([]string, count)
+		for i := range names {
+			names[i] = fmt.Sprintf("GPU %d", i)
 		}
-		gpus := make([]device.GPU, count)
-		for i := range gpus {
-			identity, ok := d.identify(i)
-			gpus[i].GPU = identity
-			if ok {
-				gpus[i].Nodes = []device.Node{node(fmt.Sprintf("nvidia%d", identity.Minor), major, uint32(identity.Minor))}
-				gpus[i].Control = control
+		found, errs := eachGPU(ctx, d, names, func(i int) ([]device.GPU, error) { return d.devicesOf(i, k), nil })
+		gpus := make([]device.GPU, 0, count)
+		for i := range found {
+			if errs[i] != nil {
+				found[i] = []device.GPU{{GPU: api.GPU{Index: i, Minor: -1}}}
 			}
+			gpus = append(gpus, found[i]...)
 		}
 		return gpus, nil
 	})
 }
 
-func (d *Driver) identify(index int) (api.GPU, bool) {
-	identity := api.GPU{Index: index, Minor: -1}
+// devicesOf returns at least one entry for the GPU of this index.
+func (d *Driver) devicesOf(index int, k kernel) []device.GPU {
 	gpu, ret := d.nvml.DeviceGetHandleByIndex(index)
 	if ret != nvml.SUCCESS {
-		return identity, false
+		return []device.GPU{{GPU: api.GPU{Index: index, Minor: -1}}}
 	}
+	identity, ok := identify(gpu, index)
+	if !ok {
+		return []device.GPU{{GPU: identity}}
+	}
+	if d.isWhole(gpu) {
+		return []device.GPU{{GPU: identity, Nodes: []device.Node{k.gpuNode(identity.Minor)}, Control: k.controlNodes()}}
+	}
+	if migs := migDevices(gpu, identity, k); len(migs) > 0 {
+		return migs
+	}
+	return []device.GPU{{GPU: identity}} // in MIG mode, nothing runs on the GPU itself
+}
+
+func identify(gpu nvml.Device, index int) (api.GPU, bool) {
+	identity := api.GPU{Index: index, Minor: -1}
 	uuid, ret := gpu.GetUUID()
 	if ret != nvml.SUCCESS {
 		return identity, false
@@ -71,38 +81,4 @@ func (d *Driver) identify(index int) (api.GPU, bool) {
 		identity.BusID = unix.ByteSliceToString(id)
 	}
 	return identity, true
-}
-
-// controlNodes returns the GPUs' major, and the nodes that CUDA needs beside a GPU's own.
-func controlNodes(majors map[string]uint32) (major uint32, control []device.Node, err error) {
-	major, ok := majors["nvidia"]
-	if !ok {
-		major, ok = majors["nvidia-frontend"] // its name in older drivers
-	}
-	if !ok {
-		return 0, nil, api.Errorf(api.ErrUnavailable, "the kernel has no nvidia device: run `modprobe nvidia`")
-	}
-	control = []device.Node{node("nvidiactl", major, controlMinor)}
-	if uvm, ok := majors["nvidia-uvm"]; ok {
-		control = append(control, node("nvidia-uvm", uvm, 0), node("nvidia-uvm-tools", uvm, 1))
-	}
-	return major, control, nil
-}
-
-func node(name string, major, minor uint32) device.Node {
-	return device.Node{Path: "/dev/" + name, Number: device.Number{Major: major, Minor: minor}}
-}
-
-// parseMajors returns the character devices of /proc/devices by name.
-func parseMajors(text string) map[string]uint32 {
-	majors := map[string]uint32{}
-	characters, _, _ := strings.Cut(text, "Block devices:")
-	for line := range strings.Lines(characters) {
-		if fields := strings.Fields(line); len(fields) == 2 {
-			if major, err := strconv.ParseUint(fields[0], 10, 32); err == nil {
-				majors[fields[1]] = uint32(major)
-			}
-		}
-	}
-	return majors
 }

@@ -53,11 +53,11 @@ func TestMajorsAreReadAnewEachTime(t *testing.T) {
 	m, want := newMachine(t), healthy()
 	m.wantInventory(want)
 
-	m.set("devices", "Character devices:\n195 nvidia-frontend\n")
+	m.set("proc/devices", "Character devices:\n195 nvidia-frontend\n")
 	want[0].Control, want[1].Control = want[0].Control[:1], want[1].Control[:1]
 	m.wantInventory(want)
 
-	m.set("devices", "Character devices:\n\nBlock devices:\n195 nvidia\n")
+	m.set("proc/devices", "Character devices:\n\nBlock devices:\n195 nvidia\n")
 	_, err := m.Inventory()
 	testenv.WantError(t, err, api.ErrUnavailable, "modprobe nvidia")
 }

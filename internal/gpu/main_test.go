@@ -57,12 +57,13 @@ func newMachine(t *testing.T) machine {
 	testenv.NoLeakedDescriptors(t)
 	dir := t.TempDir()
 	t.Setenv("NVML_STANDIN_DIR", dir)
-	m := machine{New(filepath.Join(standIn.dir, Library), filepath.Join(dir, "devices")), t, dir}
-	m.set("devices", procDevices)
+	m := machine{New(dir, filepath.Join(standIn.dir, soname)), t, dir}
+	m.set("proc/devices", procDevices)
 	m.set("gpus", "GPU-a 1 00000000:10:00.0 First\nGPU-b 0 00000000:1B:00.0 Second\n")
 	return m
 }
 
 func (m machine) set(file, text string) {
+	testenv.Must(m.t, os.MkdirAll(filepath.Dir(filepath.Join(m.dir, file)), 0o700))
 	testenv.Must(m.t, os.WriteFile(filepath.Join(m.dir, file), []byte(text), 0o600))
 }

@@ -3,14 +3,14 @@
 
 #include "standin.h"
 
-// Finds the GPU with this UUID or, without one, with this index.
+// Finds the GPU or MIG device with this UUID or, without one, the GPU with this index.
 static bool find(const char *uuid, unsigned index, struct gpu *gpu) {
   FILE *file = open_state("gpus");
   unsigned count = 0;
   bool found = false;
   while (!found && next_gpu(file, &count, gpu)) found = uuid ? strcmp(uuid, gpu->uuid) == 0 : index == gpu->index;
   if (file) fclose(file);
-  return found;
+  return found || (uuid && find_mig(uuid, gpu));
 }
 
 nvmlReturn_t enter_device(const char *function, nvmlDevice_t device, struct gpu *gpu) {
@@ -18,7 +18,8 @@ nvmlReturn_t enter_device(const char *function, nvmlDevice_t device, struct gpu 
   TRY(enter(function));
   if (!uuid) return NVML_ERROR_INVALID_ARGUMENT;
   TRY(fault(function, uuid));
-  return find(uuid, 0, gpu) ? NVML_SUCCESS : NVML_ERROR_GPU_IS_LOST;
+  if (!find(uuid, 0, gpu)) return NVML_ERROR_GPU_IS_LOST;
+  return *gpu->parent ? fault(function, gpu->parent) : NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
@@ -60,18 +61,21 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned size) {
 
 nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index) {
   ENTER_DEVICE(device);
+  if (*gpu.parent) return NVML_ERROR_NOT_SUPPORTED;
   *index = gpu.index;
   return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t device, unsigned *minor) {
   ENTER_DEVICE(device);
+  if (*gpu.parent) return NVML_ERROR_NOT_SUPPORTED;
   *minor = gpu.minor;
   return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
   ENTER_DEVICE(device);
+  if (*gpu.parent) return NVML_ERROR_NOT_SUPPORTED;
   *pci = (nvmlPciInfo_t){0};
   if (sscanf(gpu.bus_id, "%x:%x:%x", &pci->domain, &pci->bus, &pci->device) != 3) return NVML_ERROR_UNKNOWN;
   snprintf(pci->busId, sizeof pci->busId, "%08X:%02X:%02X.0", pci->domain, pci->bus, pci->device);
@@ -79,11 +83,12 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
   return NVML_SUCCESS;
 }
 
-// The rest is the same for every GPU: an idle 80 GiB card of compute capability 9.0, without MIG.
+// The rest is the same for every GPU: an idle 80 GiB card of compute capability 9.0.
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
   ENTER_DEVICE(device);
-  *memory = (nvmlMemory_t){.total = 80ull << 30, .free = 80ull << 30};
+  unsigned long long bytes = (*gpu.parent ? mig_mib(gpu.slices) : GPU_MIB) << 20;
+  *memory = (nvmlMemory_t){.total = bytes, .free = bytes};
   return NVML_SUCCESS;
 }
 
@@ -97,12 +102,6 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major,
   ENTER_DEVICE(device);
   *major = 9;
   *minor = 0;
-  return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, unsigned *is_mig) {
-  ENTER_DEVICE(device);
-  *is_mig = 0;
   return NVML_SUCCESS;
 }
 

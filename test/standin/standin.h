@@ -8,10 +8,16 @@
 
 #pragma GCC visibility push(hidden)
 
+// A GPU, or a MIG device.
 struct gpu {
   unsigned index, minor;
   char uuid[96], bus_id[32], name[96];
+  // Only a MIG device has these.
+  char parent[96];
+  unsigned gpu_instance, compute_instance, slices;
 };
+
+enum { GPU_MIB = 80 << 10 };
 
 // state.c
 
@@ -20,12 +26,19 @@ FILE *open_state(const char *name);
 bool next_line(FILE *file, char *line, int size);
 // Reads the next GPU. *count is the number read so far.
 bool next_gpu(FILE *file, unsigned *count, struct gpu *gpu);
+// Reads the next MIG device.
+bool next_mig(FILE *file, struct gpu *mig);
 nvmlDevice_t handle_of(const struct gpu *gpu);
 
 // faults.c
 
 // What the faults file says that this call returns. Blocks while it says "hang". uuid may be NULL.
 nvmlReturn_t fault(const char *function, const char *uuid);
+
+// mig.c
+
+bool find_mig(const char *uuid, struct gpu *mig);
+unsigned long long mig_mib(unsigned slices);
 
 // system.c and device.c
 

@@ -27,9 +27,25 @@ bool next_gpu(FILE *file, unsigned *count, struct gpu *gpu) {
   while (next_line(file, line, sizeof line)) {
     if (sscanf(line, "%95s %u %31s %95[^\n]", gpu->uuid, &gpu->minor, gpu->bus_id, gpu->name) == 4) {
       gpu->index = (*count)++;
+      gpu->parent[0] = '\0';
       return true;
     }
     fprintf(stderr, "nvml stand-in: gpus: want \"UUID MINOR BUS_ID NAME\", got \"%s\"\n", line);
+  }
+  return false;
+}
+
+bool next_mig(FILE *file, struct gpu *mig) {
+  char line[512];
+  while (next_line(file, line, sizeof line)) {
+    *mig = (struct gpu){0};
+    if (sscanf(line, "%95s %95s %u %u %u", mig->uuid, mig->parent, &mig->gpu_instance, &mig->compute_instance,
+               &mig->slices) == 5 &&
+        mig->slices >= 1 && mig->slices <= 4) {
+      snprintf(mig->name, sizeof mig->name, "Stand-in GPU MIG %ug.%llugb", mig->slices, mig_mib(mig->slices) >> 10);
+      return true;
+    }
+    fprintf(stderr, "nvml stand-in: migs: want \"UUID PARENT GI CI 1|2|3|4\", got \"%s\"\n", line);
   }
   return false;
 }

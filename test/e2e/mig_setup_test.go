@@ -1,0 +1,113 @@
+package e2e
+
+import (
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+)
+
+// migDevice is a MIG device of the stand-in driver.
+type migDevice struct {
+	uuid, resource string
+	// index and minor are the parent's.
+	index, minor int
+	gi, slices   int
+}
+
+// migLayout lists what splitIntoMIG makes. With "single", every GPU is two halves. With "mixed",
+// GPU 0 is one half and two sevenths, and the others stay whole.
+func (s *scene) migLayout(strategy string) (devices []migDevice) {
+	add := func(index, gi, size int, resource string) {
+		uuid := fmt.Sprintf("MIG-%08d-%04d-5000-8000-%012d", index, gi, index)
+		devices = append(devices, migDevice{uuid, "nvidia.com/" + resource, index, s.GPUs - 1 - index, gi, size})
+	}
+	switch strategy {
+	case "single":
+		for index := range s.GPUs {
+			add(index, 1, 3, "gpu")
+			add(index, 2, 3, "gpu")
+		}
+	case "mixed":
+		add(0, 2, 3, "mig-3g.40gb")
+		add(0, 7, 1, "mig-1g.10gb")
+		add(0, 8, 1, "mig-1g.10gb")
+	default:
+		s.Fatalf("%q is no MIG strategy", strategy)
+	}
+	return devices
+}
+
+// capMinor is that of the GPU instance, as the driver numbers them. Its first compute instance has the next.
+func (d migDevice) capMinor() int { return 3 + 135*d.minor + 9*d.gi }
+
+// nodes returns the paths of the parent, the GPU instance and the compute instance.
+func (d migDevice) nodes() []string {
+	const capability = "/dev/nvidia-caps/nvidia-cap%d"
+	return []string{fmt.Sprintf("/dev/nvidia%d", d.minor), fmt.Sprintf(capability, d.capMinor()), fmt.Sprintf(capability, d.capMinor()+1)}
+}
+
+// splitIntoMIG gives the node the devices of migLayout, and waits until it offers them. No pod may have a GPU.
+func (s *scene) splitIntoMIG(strategy string) (undo func()) {
+	s.Helper()
+	const dropIn = "/etc/systemd/system/nvidia-device-plugin.service.d/mig.conf"
+	whole := map[string]int64{"nvidia.com/gpu": int64(s.GPUs)}
+	split, parents := maps.Clone(whole), map[int]bool{}
+	migs, minors, caps := "", "config 1\nmonitor 2\n", []string{}
+	for _, d := range s.migLayout(strategy) {
+		migs += fmt.Sprintf("%s GPU-%08[2]d-0000-4000-8000-%012[2]d %d 0 %d\n", d.uuid, d.index, d.gi, d.slices)
+		minors += fmt.Sprintf("gpu%[1]d/gi%[2]d/access %[3]d\ngpu%[1]d/gi%[2]d/ci0/access %[4]d\n", d.minor, d.gi, d.capMinor(), d.capMinor()+1)
+		caps = slices.Concat(caps, d.nodes()[1:])
+		split[d.resource]++
+		parents[d.index] = true
+	}
+	split["nvidia.com/gpu"] -= int64(len(parents))
+
+	devices, dev := s.Exec("cat", "/proc/devices"), s.stage.dev
+	undo = s.untilEnd(func() {
+		s.Sh(`printf '%s\n' "$1" >/proc/devices
+			rm -rf /dev/nvidia-caps /etc/nvml-standin/migs /etc/nvml-standin-plugin/migs "$2"
+			umount /proc/driver`, devices, dropIn)
+		s.stage.dev = dev
+		s.restartPluginAndAwait(whole)
+	})
+	// The node's /proc/devices is a plain file. No driver may own the major, or an open would reach it.
+	s.Sh(`devices=$1 major=508; shift
+		while grep -q "^$major " /proc/devices; do major=$((major - 1)); done
+		printf '%s\n' "$devices" | sed "/^Character/a $major nvidia-caps" >/proc/devices
+		mount -t tmpfs tmpfs /proc/driver
+		mkdir -p /proc/driver/nvidia-caps /dev/nvidia-caps
+		for node; do mknod -m 444 "$node" c "$major" "${node##*-cap}"; done`, append([]string{devices}, caps...)...)
+	s.WriteFile("/proc/driver/nvidia-caps/mig-minors", minors)
+	s.WriteFile("/etc/nvml-standin/migs", migs)
+	s.WriteFile("/etc/nvml-standin-plugin/migs", migs)
+	s.Sh(`mkdir -p "${1%/*}"; printf '[Service]\nEnvironment=MIG_STRATEGY=%s\n' "$2" >"$1"`, dropIn, strategy)
+	s.stage.dev = s.nodeDev()
+	s.restartPluginAndAwait(split)
+	return undo
+}
+
+// restartPluginAndAwait waits until the scheduler sees exactly so many devices under each of NVIDIA's names.
+func (s *scene) restartPluginAndAwait(want map[string]int64) {
+	s.Helper()
+	s.Sh(`systemctl daemon-reload; systemctl restart nvidia-device-plugin`)
+	s.Await("the node offers the plugin's devices", func() error {
+		var node corev1.Node
+		if err := s.API(http.MethodGet, "/api/v1/nodes/"+s.Node.Name, nil, &node); err != nil {
+			return err
+		}
+		got := map[string]int64{}
+		for name, quantity := range node.Status.Allocatable {
+			if strings.HasPrefix(string(name), "nvidia.com/") && (!quantity.IsZero() || want[string(name)] != 0) {
+				got[string(name)] = quantity.Value()
+			}
+		}
+		if !maps.Equal(got, want) {
+			return fmt.Errorf("got %v, want %v", got, want)
+		}
+		return nil
+	})
+}
