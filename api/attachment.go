@@ -45,7 +45,9 @@ const (
 	StateRevoking AttachmentState = "revoking"
 	// StateReleasing has left the container, and waits for its slave pod to be deleted.
 	StateReleasing AttachmentState = "releasing"
-	// StateDetached appears only in the result of a detach.
+	// StatePlanned appears only in the result of a dry run. It has no ID, and a GPU only if one was named.
+	StatePlanned AttachmentState = "planned"
+	// StateDetached appears only in the result of a detach, or of a late retry.
 	StateDetached AttachmentState = "detached"
 )
 
@@ -76,6 +78,8 @@ const (
 	WarnEndedInit = "ended-pid-1"
 	// WarnNodeLeft says that a device node could not be removed from the container. It opens nothing.
 	WarnNodeLeft = "node-left"
+	// WarnSELinux says that SELinux may keep the workload from opening the GPU.
+	WarnSELinux = "selinux"
 	// WarnNoUVM says that the host has no nvidia-uvm device, which CUDA needs.
 	WarnNoUVM = "no-uvm"
 )

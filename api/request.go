@@ -18,8 +18,15 @@ type AttachRequest struct {
 	Container string `json:"container,omitempty"`
 	// PodUID, when set, keeps a late call from reaching a new pod of the same name.
 	PodUID string `json:"podUID,omitempty"`
-	// Count is 1 when nil.
+	// Count is 1 when it and GPUs are nil.
 	Count *int `json:"count,omitempty"`
+	// GPUs asks for these whole GPUs, in place of Count: each a UUID, a unique UUID prefix, an index or a PCI bus ID.
+	// An empty list is invalid.
+	GPUs []string `json:"gpus,omitzero"`
+	// Resource is one of the names under which the node offers GPUs. It may be empty when there is only one.
+	Resource string `json:"resource,omitempty"`
+	// DryRun runs the checks and changes nothing. The result's attachments are [StatePlanned].
+	DryRun bool `json:"dryRun,omitempty"`
 	// Gang reserves the GPUs together, which lets the device plugin pick well-connected ones.
 	// A gang is detached as a whole.
 	Gang bool `json:"gang,omitempty"`

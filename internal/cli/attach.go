@@ -10,13 +10,17 @@ import (
 )
 
 func (a *app) attachCommand() *cobra.Command {
-	req := api.AttachRequest{Count: new(int)}
+	var (
+		req   api.AttachRequest
+		count int
+	)
 	cmd := &cobra.Command{
 		Use:   "attach POD",
 		Short: "Give a running container more GPUs",
 		Long:  "Give a running container more of this node's GPUs: all that are asked for, or none.\n\n" + podHelp,
 		Example: `  gpuhotplugctl attach notebook
-  gpuhotplugctl attach ml/trainer -c main --count 2 --gang`,
+  gpuhotplugctl attach ml/trainer -c main --count 2 --gang
+  gpuhotplugctl attach notebook --gpu 3 --dry-run`,
 		Args: atMost(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if len(args) == 0 {
@@ -25,14 +29,26 @@ func (a *app) attachCommand() *cobra.Command {
 			if req.Namespace, req.Pod, err = splitPod(args[0], req.Namespace); err != nil {
 				return err
 			}
-			if *req.Count < 1 {
-				return fmt.Errorf("--count is %d: ask for 1 GPU or more", *req.Count)
+			if req.GPUs, err = splitGPUs(req.GPUs); err != nil {
+				return err
+			}
+			switch {
+			case req.GPUs != nil && cmd.Flags().Changed("count"):
+				return errors.New("--gpu names the GPUs, so it takes no --count: leave out one or the other")
+			case count < 1:
+				return fmt.Errorf("--count is %d: ask for 1 GPU or more", count)
+			case req.GPUs == nil:
+				req.Count = &count
 			}
 			result, err := a.client().Attach(cmd.Context(), req)
 			if err != nil {
 				return err
 			}
 			a.printChange(result)
+			if req.DryRun {
+				a.notef("Dry run: the checks passed, and nothing was changed.")
+				return nil
+			}
 			a.notef("note: a process that has already initialised CUDA must be restarted to see a new GPU")
 			return nil
 		},
@@ -40,7 +56,10 @@ func (a *app) attachCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVarP(&req.Namespace, "namespace", "n", "", "the pod's `namespace` (default \"default\")")
 	flags.StringVarP(&req.Container, "container", "c", "", "`name` of the container (default: the only one, or the pod's default)")
-	flags.IntVar(req.Count, "count", 1, "how many GPUs to add")
+	flags.IntVar(&count, "count", 1, "how many GPUs to add")
+	flags.StringArrayVar(&req.GPUs, "gpu", nil, "this very `GPU`: a UUID, a UUID prefix, an index or a PCI bus ID; repeat it, or separate with commas")
+	flags.StringVar(&req.Resource, "resource", "", "the `name` under which the node offers the GPUs, if it has several")
+	flags.BoolVar(&req.DryRun, "dry-run", false, "run the checks, say what would happen, and change nothing")
 	flags.BoolVar(&req.Gang, "gang", false, "reserve the GPUs together, so that they are well connected; they also leave together")
 	addRequestID(cmd, &req.RequestID)
 	return cmd

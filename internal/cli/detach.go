@@ -15,7 +15,7 @@ func (a *app) detachCommand() *cobra.Command {
 		grace time.Duration
 	)
 	cmd := &cobra.Command{
-		Use:   "detach {POD | --all}",
+		Use:   "detach {POD | --id ID | --all}",
 		Short: "Take hot-plugged GPUs back",
 		Long:  "Take hot-plugged GPUs back. Without --gpu, all that were hot-plugged into the pod.\n\n" + podHelp,
 		Example: `  gpuhotplugctl detach notebook
@@ -44,6 +44,7 @@ func (a *app) detachCommand() *cobra.Command {
 	flags.StringVarP(&req.Namespace, "namespace", "n", "", "the pod's `namespace` (default \"default\")")
 	flags.StringVarP(&req.Container, "container", "c", "", "only from the container of this `name`")
 	flags.StringArrayVar(&req.GPUs, "gpu", nil, "only this `GPU`: a UUID, a UUID prefix, an index or a PCI bus ID; repeat it, or separate with commas")
+	flags.StringArrayVar(&req.IDs, "id", nil, "only the attachment with this `ID`, as list -o json shows it; repeat it for more")
 	flags.BoolVar(&req.All, "all", false, "empty the node")
 	flags.BoolVar(&req.Force, "force", false, "end the container's processes that hold the GPUs")
 	flags.DurationVar(&grace, "grace", 10*time.Second, "time between SIGTERM and SIGKILL, with --force")
@@ -55,10 +56,12 @@ func aimDetach(req *api.DetachRequest, args []string) (err error) {
 	if req.GPUs, err = splitGPUs(req.GPUs); err != nil {
 		return err
 	}
-	switch {
-	case req.All && (len(args) > 0 || req.Namespace != "" || req.Container != "" || req.GPUs != nil):
-		return errors.New("--all empties the whole node, so it takes no POD, -n, -c or --gpu: leave out one or the other")
-	case req.All:
+	switch forPod := len(args) > 0 || req.Namespace != "" || req.Container != "" || req.GPUs != nil; {
+	case req.All && (forPod || req.IDs != nil):
+		return errors.New("--all empties the whole node, so it takes no POD, -n, -c, --gpu or --id: leave out one or the other")
+	case req.IDs != nil && forPod:
+		return errors.New("--id names an attachment by itself, so it takes no POD, -n, -c or --gpu: leave out one or the other")
+	case req.All || req.IDs != nil:
 		return nil
 	case len(args) == 0:
 		return errors.New("name the pod to detach from, or empty the node with --all")

@@ -3,21 +3,38 @@ package device
 import (
 	"regexp"
 	"strconv"
+	"strings"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 )
 
-var wholeGPU = regexp.MustCompile(`^(GPU-[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|0|[1-9][0-9]{0,3})$`)
+const uuidSyntax = `[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}`
 
-// CheckID refuses a device plugin's ID that is not known to mean one whole GPU: a UUID or an index.
+var (
+	knownID = regexp.MustCompile(`^((GPU|MIG)-` + uuidSyntax + `|0|[1-9][0-9]{0,3})(::[0-9]{1,5})?$`)
+	hamiID  = regexp.MustCompile(`^GPU-` + uuidSyntax + `-[0-9]+$`)
+)
+
+// CheckID refuses a device plugin's ID unless it is the UUID of a GPU or of a MIG device, an index,
+// or a time-slicing replica of one of those.
 func CheckID(id string) error {
-	if !wholeGPU.MatchString(id) {
-		return api.Errorf(api.ErrUnsupported, "the device plugin offers %.80q, which is not a whole GPU: turn off MIG and GPU sharing on this node", id)
+	switch {
+	case knownID.MatchString(id):
+		return nil
+	case hamiID.MatchString(id):
+		return api.Errorf(api.ErrUnsupported, "the device plugin offers %.80q, as HAMi does, whose IDs are not the real assignment: use NVIDIA's device plugin on this node", id)
 	}
-	return nil
+	return api.Errorf(api.ErrUnsupported, "the device plugin offers %.80q, which is not a known kind of ID: use NVIDIA's device plugin on this node", id)
 }
 
-// Is reports whether a device plugin's ID means g.
+// IsReplica reports whether a device plugin's ID is one share of a GPU that several pods may have at once.
+func IsReplica(id string) bool { return strings.Contains(id, "::") }
+
+// IsMIG reports whether g is a MIG device. It has the index and the minor of its parent.
+func (g GPU) IsMIG() bool { return strings.HasPrefix(g.UUID, "MIG-") }
+
+// Is reports whether a device plugin's ID means g, or a replica of it.
 func (g GPU) Is(id string) bool {
-	return id != "" && id == g.UUID || id == strconv.Itoa(g.Index)
+	id, _, _ = strings.Cut(id, "::")
+	return id != "" && id == g.UUID || !g.IsMIG() && id == strconv.Itoa(g.Index)
 }

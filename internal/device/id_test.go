@@ -14,11 +14,12 @@ import (
 const uuid = "GPU-12ab5678-0000-4000-8000-00000000000f"
 
 var ids = map[string]bool{
-	uuid: true, "0": true, "15": true,
-	"": false, "01": false, "-1": false, "0:1": false, uuid + "::2": false, uuid + "-3": false, uuid + "\n": false, "MIG-" + uuid[4:]: false,
+	uuid: true, "0": true, "15": true, uuid + "::2": true, "MIG-" + uuid[4:]: true, "MIG-" + uuid[4:] + "::0": true,
+	"": false, "01": false, "-1": false, "0:1": false, uuid + "::": false, uuid + "-3": false, uuid + "\n": false,
 }
 
-func TestOnlyWholeGPUsAreAccepted(t *testing.T) {
+func TestOnlyKnownKindsOfIDAreAccepted(t *testing.T) {
+	testenv.WantError(t, device.CheckID(uuid+"-3"), api.ErrUnsupported, "HAMi")
 	for id, want := range ids {
 		if err := device.CheckID(id); (err == nil) != want {
 			t.Errorf("CheckID(%q) = %v", id, err)
@@ -28,7 +29,8 @@ func TestOnlyWholeGPUsAreAccepted(t *testing.T) {
 
 func TestAnIDMeansAUUIDOrAnIndexAndNeverAMinor(t *testing.T) {
 	gpu, lost := device.GPU{GPU: api.GPU{UUID: uuid, Index: 2, Minor: 1}}, device.GPU{GPU: api.GPU{Index: 3}}
-	if !gpu.Is(uuid) || !gpu.Is("2") || gpu.Is("1") || gpu.Is(uuid[:12]) || lost.Is("") {
+	if !gpu.Is(uuid) || !gpu.Is("2") || gpu.Is("1") || gpu.Is(uuid[:12]) || lost.Is("") || !gpu.Is(uuid+"::3") ||
+		(device.GPU{GPU: api.GPU{UUID: "MIG-" + uuid[4:], Index: 2}}).Is("2") {
 		t.Error("an ID means the wrong GPU")
 	}
 }
@@ -51,14 +53,15 @@ func FuzzCheckID(f *testing.F) {
 			wantQuoted(t, err, api.ErrUnsupported)
 			return
 		}
-		gpu := device.GPU{GPU: api.GPU{UUID: id, Index: -1}}
-		if index, err := strconv.Atoi(id); err == nil {
+		base, _, replica := strings.Cut(id, "::")
+		gpu := device.GPU{GPU: api.GPU{UUID: base, Index: -1}}
+		if index, err := strconv.Atoi(base); err == nil {
 			gpu.GPU = api.GPU{Index: index}
-		} else if len(id) != len(uuid) || !strings.HasPrefix(id, "GPU-") {
+		} else if len(base) != len(uuid) || !strings.HasPrefix(base, "GPU-") && !gpu.IsMIG() {
 			t.Fatalf("%q is neither an index nor a UUID", id)
 		}
-		if !gpu.Is(id) || device.CheckID(id+"::0") == nil {
-			t.Fatalf("%q does not mean its GPU, or a share of it is accepted", id)
+		if !gpu.Is(id) || device.IsReplica(id) != replica {
+			t.Fatalf("%q does not mean its GPU, or is taken for the wrong kind", id)
 		}
 	})
 }

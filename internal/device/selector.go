@@ -11,7 +11,7 @@ import (
 var (
 	indexSyntax  = regexp.MustCompile(`^[0-9]{1,3}$`)
 	busIDSyntax  = regexp.MustCompile(`^(?:0*([0-9a-f]{0,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])$`)
-	prefixSyntax = regexp.MustCompile(`^(?:gpu-)?([0-9a-f][0-9a-f-]{0,35})$`)
+	prefixSyntax = regexp.MustCompile(`^(gpu-|mig-)?([0-9a-f][0-9a-f-]{0,35})$`)
 )
 
 // ParseSelector returns a test for the GPUs that a user's text means:
@@ -26,7 +26,10 @@ func ParseSelector(text string) (func(api.GPU) bool, error) {
 		return func(g api.GPU) bool { return shortBusID(strings.ToLower(g.BusID)) == id }, nil
 	}
 	if match := prefixSyntax.FindStringSubmatch(lower); match != nil {
-		return func(g api.GPU) bool { return strings.HasPrefix(strings.ToLower(g.UUID), "gpu-"+match[1]) }, nil
+		return func(g api.GPU) bool {
+			kind, rest, _ := strings.Cut(strings.ToLower(g.UUID), "-")
+			return (match[1] == "" || match[1] == kind+"-") && strings.HasPrefix(rest, match[2])
+		}, nil
 	}
 	return nil, api.Errorf(api.ErrInvalid, "%.80q names no GPU: give a UUID or its start, an index or a PCI bus ID, as `gpuhotplugctl gpus` shows them", text)
 }

@@ -16,7 +16,7 @@ var (
 	}
 	selectors = map[string][]int{
 		"0": {0}, " 1 ": {1}, "12": nil,
-		uuid: {0}, strings.ToUpper(uuid): {0}, "gpu-12cd": {1}, "12AB": {0}, "GPU-12": {0, 1}, "5678": nil,
+		uuid: {0}, strings.ToUpper(uuid): {0}, "gpu-12cd": {1}, "12AB": {0}, "GPU-12": {0, 1}, "5678": nil, "MIG-12": nil,
 		"1b:00.0": {0}, "0000:1B:00.0": {0}, "0010:1b:00.0": {1}, "0001:1b:00.0": nil,
 	}
 )

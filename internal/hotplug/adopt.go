@@ -72,14 +72,18 @@ func (p *pass) adopt(ctx context.Context, slave reserve.Slave) (bool, error) {
 	open := false
 	if running {
 		ref, _ := p.ref()
-		allowed, err := p.parts.Devices.Allowed(ref, found.nodes())
-		if err != nil {
-			return false, err
+		for _, a := range found {
+			allowed, err := p.parts.Devices.Allowed(ref, a.GPU.Nodes)
+			if err != nil {
+				return false, err
+			}
+			open = open || !slices.Contains(allowed, false)
 		}
-		open, gifts = slices.Contains(allowed, true), p.presumedGifts(found, c)
+		gifts = p.presumedGifts(found, c)
 	}
 	// With the ledger intact, only access that nobody else can have given speaks against it.
-	if !rebuilding && (!open || !slices.ContainsFunc(gifts, func(g ledger.Gift) bool { return slices.Contains(found.nodes(), g.Node) })) {
+	unexplained := func(g ledger.Gift) bool { return slices.Contains(found.nodes(), g.Node) && !p.granted(g.Node) }
+	if !rebuilding && (!open || !slices.ContainsFunc(gifts, unexplained)) {
 		return false, nil
 	}
 	err = p.parts.Ledger.Update(func(s *ledger.State) {
@@ -114,7 +118,7 @@ func (p *pass) attachmentsOf(slave reserve.Slave, ids []string) (attachments, er
 		}
 		found = append(found, ledger.Attachment{
 			ID: newID(), Phase: ledger.Attached, Node: slave.Node, Target: slave.Target, Gang: slave.Gang,
-			Resource: reserve.Resource, SlavePod: slave.Name, DeviceID: id, GPU: gpu, AttachedAt: slave.Created.UTC(),
+			Resource: slave.Resource, SlavePod: slave.Name, DeviceID: id, GPU: gpu, AttachedAt: slave.Created.UTC(),
 		})
 	}
 	return found, nil

@@ -8,16 +8,20 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
-	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 // Attach gives a running container more GPUs: all that were asked for, or none.
 // Once it is on record it goes on when ctx ends, and is done or undone.
 func (m *Manager) Attach(ctx context.Context, req api.AttachRequest) (api.Result, error) {
-	req.Namespace, req.Count = cmp.Or(req.Namespace, defaultNamespace), cmp.Or(req.Count, new(1))
+	if req.Namespace = cmp.Or(req.Namespace, defaultNamespace); req.GPUs == nil {
+		req.Count = cmp.Or(req.Count, new(1))
+	}
 	if err := validateAttach(req); err != nil {
 		return api.Result{}, err
+	}
+	if req.DryRun {
+		return m.rehearse(ctx, req)
 	}
 	r, end, err := m.begin(ctx, api.MethodAttach, req.RequestID, req)
 	if err != nil {
@@ -37,29 +41,21 @@ func (m *Manager) Attach(ctx context.Context, req api.AttachRequest) (api.Result
 		}
 	}
 
-	t, pod, err := m.resolve(ctx, req)
+	p, wants, err := m.plan(ctx, req)
 	if err != nil {
 		return api.Result{}, err
 	}
 	var result api.Result
-	err = m.withContainers(ctx, []target.Target{t}, func() (err error) {
-		p := m.newPass(t)
-		p.pod = &pod
-		result, err = p.attach(context.WithoutCancel(ctx), r, *req.Count, req.Gang)
+	err = m.withContainers(ctx, []target.Target{p.target}, func() (err error) {
+		result, err = p.attach(context.WithoutCancel(ctx), r, wants)
 		return err
 	})
 	return result, err
 }
 
-func (p *pass) attach(ctx context.Context, r request, count int, gang bool) (api.Result, error) {
-	template := ledger.Attachment{Phase: ledger.Reserving, Node: p.pod.Node, Target: p.target, Request: r.id, Resource: reserve.Resource}
-	if gang {
-		template.Gang = newID()
-	}
-	wants := make(attachments, count)
+func (p *pass) attach(ctx context.Context, r request, wants attachments) (api.Result, error) {
 	for i := range wants {
-		wants[i] = template
-		wants[i].ID = newID()
+		wants[i].ID, wants[i].Request = newID(), r.id
 	}
 	err := p.parts.Ledger.Update(func(s *ledger.State) {
 		s.Attachments = append(s.Attachments, wants...)
@@ -77,7 +73,7 @@ func (p *pass) attach(ctx context.Context, r request, count int, gang bool) (api
 	result := api.Result{}
 	for _, a := range where(p.mine(), wants.has) {
 		result.Attachments = append(result.Attachments, describe(a))
-		if _, err := p.enforced(a); err != nil {
+		if _, err := p.enforced(a, a.GPU.Nodes); err != nil {
 			p.parts.Log.Warn("cannot tell whether an attachment is enforced", "error", err)
 		}
 		if !slices.ContainsFunc(a.GPU.Control, func(n device.Node) bool { return n.Path == "/dev/nvidia-uvm" }) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 const (
@@ -54,8 +55,8 @@ func (p *pass) reserveAgain(ctx context.Context) error {
 	}
 	p.restored = true
 	var err error
-	for _, gang := range lost.groupBy(func(a ledger.Attachment) string { return a.Gang }) { // a slave pod names its gang
-		err = cmp.Or(err, p.deal(ctx, gang))
+	for _, alike := range lost.groupBy(func(a ledger.Attachment) string { return a.Gang + " " + a.Resource }) { // a slave pod names both
+		err = cmp.Or(err, p.deal(ctx, alike))
 	}
 	if err != nil {
 		p.note.dealDelay = min(max(2*p.note.dealDelay, firstDealDelay), lastDealDelay)
@@ -73,7 +74,7 @@ func (p *pass) deal(ctx context.Context, wants attachments) error {
 	if err != nil {
 		return err
 	}
-	h := &hand{pass: p, claim: reserve.Claim{Target: p.target, Gang: wants[0].Gang, Grace: pod.Grace}, fresh: wants[0].Phase == ledger.Reserving}
+	h := &hand{pass: p, claim: claimFor(wants[0], pod), fresh: wants[0].Phase == ledger.Reserving}
 	if h.fresh { // a lost GPU is known already, and must be reserved again also while the driver is down
 		if h.inventory, err = p.parts.Driver.Inventory(); err != nil {
 			return err
@@ -96,6 +97,10 @@ func (p *pass) deal(ctx context.Context, wants attachments) error {
 		p.steps(ctx, func(ctx context.Context) error { return p.parts.Pool.Release(ctx, unused) })
 	}
 	return err
+}
+
+func claimFor(a ledger.Attachment, pod target.Pod) reserve.Claim {
+	return reserve.Claim{Target: a.Target, Gang: a.Gang, Resource: a.Resource, Grace: pod.Grace}
 }
 
 // guard looks after the container's other GPUs until stop is called. A deal can wait long for the pool

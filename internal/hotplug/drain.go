@@ -30,7 +30,9 @@ func (p *pass) drain(context.Context) error {
 	refused := where(leaving, func(a ledger.Attachment) bool {
 		return mayStay(a) && slices.ContainsFunc(held, func(b ledger.Attachment) bool { return mayStay(b) && b.Leave.Request == a.Leave.Request })
 	})
-	free := where(leaving, func(a ledger.Attachment) bool { return !held.has(a) && !refused.has(a) && !p.granted(a) })
+	free := where(leaving, func(a ledger.Attachment) bool {
+		return !held.has(a) && !refused.has(a) && !slices.ContainsFunc(p.departing(a, leaving), p.granted)
+	})
 	if len(refused)+len(free) > 0 {
 		p.parts.Ledger.Note(func(s *ledger.State) {
 			free.edit(func(a *ledger.Attachment) { a.Phase = ledger.Releasing })(s)

@@ -30,11 +30,17 @@ func (p *pass) followContainer(ctx context.Context) error {
 	if running {
 		return nil
 	}
-	p.stopped = cmp.Or(err, api.Errorf(api.ErrNotFound, "container %q of pod %s/%s is not running: wait until it is, then retry", p.target.Container, p.target.Namespace, p.target.Pod))
+	p.stopped = p.notRunning(err)
 	if staying := p.mine(ledger.Attached); len(staying) > 0 {
 		return cmp.Or(err, p.dismissIfEnded(ctx, staying))
 	}
 	return err
+}
+
+// notRunning says why the container was not found: the runtime's error, if there is one.
+func (p *pass) notRunning(cause error) error {
+	t := p.target
+	return cmp.Or(cause, api.Errorf(api.ErrNotFound, "container %q of pod %s/%s is not running: wait until it is, then retry", t.Container, t.Namespace, t.Pod))
 }
 
 // dismissIfEnded asks the API server about a container that is not running, since it may be about to restart.

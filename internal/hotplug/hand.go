@@ -36,7 +36,7 @@ func (h *hand) draw(ctx context.Context, wants attachments) error {
 			break
 		}
 		pods, gpusEach := len(open), 1
-		if h.fresh && h.claim.Gang != "" {
+		if h.claim.Gang != "" && wants[0].GPU.UUID == "" { // the plugin would not deal a given set at once
 			pods, gpusEach = 1, len(open)
 		}
 		drawn, err := h.pass.parts.Pool.Reserve(ctx, h.claim, pods, gpusEach)
@@ -88,13 +88,13 @@ func (h *hand) record() error {
 	return err
 }
 
-// suits reports whether an attachment can use a GPU: its own again, or for a new one any that no other has.
-// A GPU that is free in the books can still be another's, whose slave pod was lost and whose holders live.
+// suits reports whether an attachment can use a device: the GPU that it had or was asked for, or else any.
+// One that is free in the books can still be another's, whose slave pod was lost and whose holders live.
 func (m *Manager) suits(a ledger.Attachment, id string) bool {
-	if a.Phase == ledger.Reserving {
-		return !m.claimed(id)
+	if a.GPU.UUID != "" && !a.GPU.Is(id) {
+		return false
 	}
-	return a.GPU.Is(id)
+	return id == a.DeviceID || a.Phase != ledger.Reserving && !device.IsReplica(id) || !m.claimed(id)
 }
 
 // suiting returns those of ids that suit one of wants.

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 )
 
@@ -31,12 +32,12 @@ func (p *pass) seek(list attachments) ([]container.Sought, error) {
 	var sought []container.Sought
 	var uuids []string
 	for _, a := range list {
-		enforced, err := p.enforced(a)
+		nodes, err := p.enforced(a, p.departing(a, list))
 		if err != nil {
 			return nil, err
 		}
-		if enforced {
-			sought, uuids = append(sought, container.Sought{UUID: a.GPU.UUID, Nodes: a.GPU.Nodes}), append(uuids, a.GPU.UUID)
+		if len(nodes) > 0 && !slices.Contains(uuids, a.GPU.UUID) {
+			sought, uuids = append(sought, container.Sought{UUID: a.GPU.UUID, Nodes: nodes}), append(uuids, a.GPU.UUID)
 		}
 	}
 	if len(sought) == 0 {
@@ -53,18 +54,28 @@ func (p *pass) seek(list attachments) ([]container.Sought, error) {
 	return sought, nil
 }
 
-// enforced reports whether the container's access to a's GPU is up to us, and warns if not.
-func (p *pass) enforced(a ledger.Attachment) (bool, error) {
+// enforced returns those of a's nodes whose access is up to us, and warns if there are none.
+func (p *pass) enforced(a ledger.Attachment, nodes []device.Node) ([]device.Node, error) {
 	ref, known := p.ref()
-	if !known || p.granted(a) {
-		return known, nil
+	if !known {
+		return nil, nil
 	}
-	allowed, err := p.parts.Devices.Allowed(ref, a.GPU.Nodes)
-	if err != nil || slices.Contains(allowed, false) {
-		return true, err
+	if len(where(nodes, p.granted)) == len(nodes) {
+		return nodes, nil
 	}
-	p.warn(api.WarnNotEnforced, "%v can open %s whether or not it is attached, as a privileged container can: only the reservation changes", p.target, a.GPU.UUID)
-	return false, nil
+	allowed, err := p.parts.Devices.Allowed(ref, nodes)
+	if err != nil {
+		return nil, err
+	}
+	ours := where(nodes, func(n device.Node) bool { return p.granted(n) || !allowed[slices.Index(nodes, n)] })
+	if len(ours) == 0 {
+		p.warnNotEnforced(a.GPU.UUID)
+	}
+	return ours, nil
+}
+
+func (p *pass) warnNotEnforced(gpu string) {
+	p.warn(api.WarnNotEnforced, "%v can open %s whether or not it is attached, as a privileged container can: only the reservation changes", p.target, gpu)
 }
 
 func (p *pass) findHolders(sought []container.Sought) ([]api.Process, error) {

@@ -33,6 +33,7 @@ func TestModel(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rapid.SyncTest(t, func(t *rapid.T) {
 			m := &model{daemon: newDaemon(t), owed: map[string]target.Target{}}
+			m.oldKubelet = rapid.IntRange(0, 7).Draw(t, "kubelet") == 7
 			m.pouncing = rapid.Bool().Draw(t, "pouncing")
 			m.createPod(pod{name: "a", containers: []string{"main", "side"}})
 			m.createPod(pod{name: "b", hooked: true})
@@ -83,6 +84,10 @@ func (m *model) drawFault(t *rapid.T) fault {
 func (m *model) randomAttach(t *rapid.T) {
 	to, f := m.drawTarget(t), m.drawFault(t)
 	req := attachTo(to, rapid.IntRange(1, 3).Draw(t, "count"), rapid.Bool().Draw(t, "gang"))
+	count := *req.Count
+	if rapid.IntRange(0, 3).Draw(t, "by name") == 3 {
+		req.Count, req.GPUs = nil, uuids(rapid.Permutation(m.gpus).Draw(t, "gpus")[:count])
+	}
 	req.RequestID = fmt.Sprint("attach-", m.next())
 	var result api.Result
 	var err error
@@ -97,19 +102,22 @@ func (m *model) randomAttach(t *rapid.T) {
 	switch {
 	case f.kind == interruption: // whatever was true when it answered may be untrue already
 	case crashed && !retried:
-		if len(mine) != 0 && len(mine) != *req.Count {
-			t.Fatalf("a crash left %d of %d GPUs", len(mine), *req.Count)
+		if len(mine) != 0 && len(mine) != count {
+			t.Fatalf("a crash left %d of %d GPUs", len(mine), count)
 		}
 	case err != nil:
 		if len(mine) > 0 {
 			t.Fatalf("a failed attach left %v: %v", mine, err)
 		}
-	case len(mine) != *req.Count || len(result.Attachments) != *req.Count:
-		t.Fatalf("asked for %d, was told of %d, and the ledger has %d", *req.Count, len(result.Attachments), len(mine))
+	case len(mine) != count || len(result.Attachments) != count:
+		t.Fatalf("asked for %d, was told of %d, and the ledger has %d", count, len(result.Attachments), len(mine))
 	default:
 		for _, a := range result.Attachments {
 			if !m.running(to).opens(m.gpu(a.GPU.UUID)) || m.slaveOf(m.gpu(a.GPU.UUID)) == nil {
 				t.Fatalf("attach succeeded, and %s cannot be opened or is not reserved", a.GPU.UUID)
+			}
+			if req.GPUs != nil && !slices.Contains(req.GPUs, a.GPU.UUID) {
+				t.Fatalf("asked for %v, and got %s", req.GPUs, a.GPU.UUID)
 			}
 			m.owed[a.GPU.UUID] = to
 		}

@@ -41,11 +41,12 @@ type Runtime interface {
 
 // Pool is the scheduler's and the kubelet's books. See [reserve.Pool].
 type Pool interface {
-	Offered(context.Context) ([]string, error)
+	Offered(context.Context) ([]reserve.Device, error)
 	Allocations(context.Context) (reserve.Allocations, error)
 	Slaves(context.Context) (map[string]reserve.Slave, error)
 	Changed() <-chan struct{}
 	Reserve(ctx context.Context, claim reserve.Claim, pods, gpusEach int) ([]reserve.Reservation, error)
+	Rehearse(ctx context.Context, claim reserve.Claim, gpus int) error
 	Release(ctx context.Context, slaves []string) error
 }
 

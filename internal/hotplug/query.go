@@ -38,12 +38,12 @@ func (m *Manager) GPUs(ctx context.Context) (api.GPUsResult, error) {
 		return api.GPUsResult{}, err
 	}
 	books, _ = m.withoutFinished(ctx, books) // the kubelet's word is the best there is, then
-	offered, _ := m.parts.Pool.Offered(ctx)  // then no GPU shows as free, and status says why
+	offered, _ := m.offered(ctx)             // then no GPU shows as free, and status says why
 	result := api.GPUsResult{GPUs: []api.GPUStatus{}}
 	for _, gpu := range inventory {
 		status := api.GPUStatus{GPU: gpu.GPU, State: api.GPUFree, Holders: m.ownersOf(gpu.Is, books)}
 		switch {
-		case len(gpu.Nodes) == 0 || len(status.Holders) == 0 && !slices.ContainsFunc(offered, gpu.Is):
+		case len(gpu.Nodes) == 0 || len(status.Holders) == 0 && !slices.ContainsFunc(idsOf(offered), gpu.Is):
 			status.State = api.GPUUnavailable
 		case slices.ContainsFunc(status.Holders, func(h api.Holder) bool { return h.Attachment != "" }):
 			status.State = api.GPUAttached

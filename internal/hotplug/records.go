@@ -106,10 +106,12 @@ func sorted(targets []target.Target) []target.Target {
 // all returns the node's attachments.
 func (m *Manager) all() attachments { return m.parts.Ledger.View().Attachments }
 
-// claimed reports whether an attachment has, or may still have, the GPU with a device plugin's ID.
+// claimed reports whether an attachment has, or may still have, what a device plugin's ID stands for.
+// Two replicas of one GPU are two things.
 func (m *Manager) claimed(id string) bool {
 	return slices.ContainsFunc(m.all(), func(a ledger.Attachment) bool {
-		return a.Phase != ledger.Reserving && a.Phase != ledger.Releasing && a.GPU.Is(id)
+		apart := id != a.DeviceID && device.IsReplica(id) && device.IsReplica(a.DeviceID)
+		return a.Phase != ledger.Reserving && a.Phase != ledger.Releasing && a.GPU.Is(id) && !apart
 	})
 }
 

@@ -42,6 +42,13 @@ func TestAttachRefuses(t *testing.T) {
 		{api.AttachRequest{Pod: "nb", Container: "a,b=c"}, api.ErrInvalid, "not a valid container name"},
 		{api.AttachRequest{Pod: "nb", RequestID: "a\x1b[2J"}, api.ErrInvalid, "requestID"},
 		{api.AttachRequest{Pod: "two"}, api.ErrInvalid, "(main, side)"},
+		{api.AttachRequest{Pod: "nb", GPUs: []string{}}, api.ErrInvalid, "gpus has 0 entries"},
+		{api.AttachRequest{Pod: "nb", GPUs: []string{"1"}, Count: new(1)}, api.ErrInvalid, "takes no count"},
+		{api.AttachRequest{Pod: "nb", GPUs: []string{"1", "11:00.0"}}, api.ErrInvalid, "named twice"},
+		{api.AttachRequest{Pod: "nb", GPUs: []string{"gpu-aa"}}, api.ErrInvalid, "fits several"},
+		{api.AttachRequest{Pod: "nb", GPUs: []string{"4"}}, api.ErrNotFound, "has no GPU"},
+		{api.AttachRequest{Pod: "nb", GPUs: []string{"1", "2"}}, api.ErrInsufficient, "is not free (ml/job has 1)"},
+		{api.AttachRequest{Pod: "nb", Resource: "nvidia.com/other"}, api.ErrInvalid, "choose one of nvidia.com/gpu"},
 		{api.AttachRequest{Pod: "nobody"}, api.ErrNotFound, "does not exist"},
 		{api.AttachRequest{Pod: "nb", PodUID: "stale"}, api.ErrNotFound, "another pod has its name"},
 		{api.AttachRequest{Pod: "two", Container: "third"}, api.ErrNotFound, "choose one of main, side"},
@@ -51,12 +58,27 @@ func TestAttachRefuses(t *testing.T) {
 	} {
 		t.Run(tc.text, func(t *testing.T) {
 			tc.req.Namespace = "ml"
-			_, err := d.m.Attach(t.Context(), tc.req)
-			wantError(t, err, tc.kind, tc.text)
+			for _, tc.req.DryRun = range []bool{false, true} {
+				_, err := d.m.Attach(t.Context(), tc.req)
+				wantError(t, err, tc.kind, tc.text)
+			}
 			if diff := cmp.Diff(before, d.list()); diff != "" || len(d.slaves) != 1 {
 				t.Fatalf("a refusal left %d slave pods and changed the list:\n%s", len(d.slaves), diff)
 			}
 		})
+	}
+}
+
+func TestADryRunChangesNothing(t *testing.T) {
+	d := newDaemon(t)
+	d.createPod(pod{name: "nb"})
+	before := string(d.disk)
+	result, err := d.m.Attach(t.Context(), api.AttachRequest{Namespace: "ml", Pod: "nb", GPUs: []string{"2"}, DryRun: true})
+	if err != nil || len(result.Attachments) != 1 || result.Attachments[0].State != api.StatePlanned || result.Attachments[0].GPU != d.gpus[2].GPU {
+		t.Fatalf("got %+v, %v", result, err)
+	}
+	if string(d.disk) != before || d.draws > 0 || len(d.events) > 0 {
+		t.Fatalf("it made %d draws, the events %v and the ledger %s", d.draws, d.events, d.disk)
 	}
 }
 

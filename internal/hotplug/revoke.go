@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 )
 
@@ -37,10 +38,17 @@ func (p *pass) revoke(context.Context) error {
 	return nil
 }
 
-// granted reports whether a cgroup rule of ours may still let the container open a's GPU.
-func (m *Manager) granted(a ledger.Attachment) bool {
-	grant := m.grantOf(a.Target)
-	return grant != nil && slices.ContainsFunc(grant.Gifts, func(g ledger.Gift) bool { return g.Rule && slices.Contains(a.GPU.Nodes, g.Node) })
+// departing returns the nodes that the container loses with a, when all of leaving go. It keeps those
+// that another attachment has too: a replica of the same GPU, or a MIG device of the same parent.
+func (p *pass) departing(a ledger.Attachment, leaving attachments) []device.Node {
+	kept := where(p.mine(ledger.Granting, ledger.Attached), func(b ledger.Attachment) bool { return reserved(b) && !leaving.has(b) }).nodes()
+	return where(a.GPU.Nodes, func(n device.Node) bool { return !slices.Contains(kept, n) })
+}
+
+// granted reports whether a cgroup rule of ours may still let the container open the node.
+func (p *pass) granted(node device.Node) bool {
+	grant := p.grantOf(p.target)
+	return grant != nil && slices.Contains(giftNodes(grant.Gifts, isRule), node)
 }
 
 // release deletes the slave pods that have nothing left to reserve, and forgets their attachments.

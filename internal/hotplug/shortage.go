@@ -14,10 +14,11 @@ import (
 // freeFor returns the GPUs that are free in the kubelet's books, and fails if they are too few for an attach.
 // The scheduler has the last word. Asking first spares it a request that would take some GPUs only to return them.
 func (m *Manager) freeFor(ctx context.Context, wants attachments) ([]string, error) {
-	offered, err := m.parts.Pool.Offered(ctx)
+	devices, err := m.offered(ctx)
 	if err != nil {
 		return nil, err
 	}
+	offered := idsOf(where(devices, func(d reserve.Device) bool { return d.Resource == wants[0].Resource }))
 	books, err := m.parts.Pool.Allocations(ctx)
 	if err != nil {
 		return nil, err
@@ -31,12 +32,37 @@ func (m *Manager) freeFor(ctx context.Context, wants attachments) ([]string, err
 	switch n := len(m.suiting(wants, free)); {
 	case n >= len(wants) || wants[0].Phase != ledger.Reserving:
 		return free, nil
+	case wants[0].GPU.UUID != "":
+		taken := where(wants, func(a ledger.Attachment) bool { return len(m.suiting(attachments{a}, free)) == 0 })[0].GPU
+		return nil, api.Errorf(api.ErrInsufficient, "GPU %d (%s) is not free (%s): choose another, or free it", taken.Index, taken.UUID, m.owners(where(offered, taken.Is), books))
 	case n == len(offered):
 		return nil, api.Errorf(api.ErrInsufficient, "asked for %d, but this node has only %d healthy GPUs: ask for fewer", len(wants), n)
 	default:
 		return nil, api.Errorf(api.ErrInsufficient, "asked for %d, but %d of this node's %d GPUs are free (%s): ask for fewer, or free one",
 			len(wants), n, len(offered), m.owners(offered, books))
 	}
+}
+
+// offered returns what the device plugin offers. For a kubelet that is too old to tell, that is taken to be every GPU.
+func (m *Manager) offered(ctx context.Context) ([]reserve.Device, error) {
+	devices, err := m.parts.Pool.Offered(ctx)
+	if devices != nil || err != nil {
+		return devices, err
+	}
+	inventory, err := m.parts.Driver.Inventory()
+	for _, gpu := range inventory {
+		if len(gpu.Nodes) > 0 {
+			devices = append(devices, reserve.Device{Resource: reserve.Resource, ID: gpu.UUID})
+		}
+	}
+	return devices, err
+}
+
+func idsOf(devices []reserve.Device) (ids []string) {
+	for _, d := range devices {
+		ids = append(ids, d.ID)
+	}
+	return ids
 }
 
 func unallocated(offered []string, books reserve.Allocations) []string {

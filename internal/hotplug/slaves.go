@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
@@ -71,7 +72,8 @@ func (p *pass) reclaim(ctx context.Context, a ledger.Attachment, slave reserve.S
 // checkBooks notices that the kubelet has given one of the container's GPUs to another pod.
 func (p *pass) checkBooks(ctx context.Context) error {
 	mine := where(p.mine(ledger.Granting, ledger.Attached, ledger.Revoking), func(a ledger.Attachment) bool {
-		return a.Leave.Reason != ledger.Taken && (p.audit || !reserved(a))
+		// A GPU that is shared on purpose is no conflict.
+		return a.Leave.Reason != ledger.Taken && !device.IsReplica(a.DeviceID) && (p.audit || !reserved(a))
 	})
 	if len(mine) == 0 {
 		return nil

@@ -26,10 +26,14 @@ const (
 func invalid(format string, args ...any) error { return api.Errorf(api.ErrInvalid, format, args...) }
 
 func validateAttach(req api.AttachRequest) error {
-	if req.Pod == "" {
+	switch {
+	case req.Pod == "":
 		return invalid("pod is missing: name the pod that is to get the GPUs")
-	}
-	if *req.Count < 1 || *req.Count > maxGPUs {
+	case req.GPUs != nil && req.Count != nil:
+		return invalid("gpus names the GPUs, so it takes no count: leave out one or the other")
+	case req.GPUs != nil && (len(req.GPUs) == 0 || len(req.GPUs) > maxGPUs):
+		return invalid("gpus has %d entries: name 1 to %d, or leave it out to get any", len(req.GPUs), maxGPUs)
+	case req.Count != nil && (*req.Count < 1 || *req.Count > maxGPUs):
 		return invalid("count is %d: ask for 1 to %d GPUs, and use detach to give some back", *req.Count, maxGPUs)
 	}
 	return cmp.Or(validateNames(req.Namespace, req.Pod, req.Container), validateID("podUID", req.PodUID), validateID("requestID", req.RequestID))

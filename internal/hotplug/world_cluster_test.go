@@ -29,8 +29,19 @@ func (w *world) Pod(_ context.Context, namespace, name string) (target.Pod, bool
 	return found, found.UID != "", err
 }
 
-func (w *world) Offered(context.Context) ([]string, error) {
-	return ask(w, kubelet, func() []string { return uuids(w.gpus) })
+func (w *world) Offered(context.Context) ([]reserve.Device, error) {
+	return ask(w, kubelet, func() (offered []reserve.Device) {
+		for _, g := range w.gpus {
+			if !w.oldKubelet {
+				offered = append(offered, reserve.Device{Resource: reserve.Resource, ID: g.UUID})
+			}
+		}
+		return offered
+	})
+}
+
+func (w *world) Rehearse(context.Context, reserve.Claim, int) error {
+	return w.call(apiServer, func() error { return nil })
 }
 
 func (w *world) Allocations(context.Context) (reserve.Allocations, error) {
@@ -74,7 +85,7 @@ func (w *world) Reserve(_ context.Context, claim reserve.Claim, pods, gpusEach i
 			if w.cordoned {
 				return api.Errorf(api.ErrDenied, "the node is cordoned")
 			}
-			s := &slave{Slave: reserve.Slave{Name: fmt.Sprintf("slave-%04d", w.next()), Node: nodeName, Target: claim.Target, Gang: claim.Gang, Created: time.Now()}}
+			s := &slave{Slave: reserve.Slave{Name: fmt.Sprintf("slave-%04d", w.next()), Node: nodeName, Target: claim.Target, Gang: claim.Gang, Resource: claim.Resource, Created: time.Now()}}
 			if free := w.free(); len(free) >= gpusEach {
 				s.Admitted, s.gpus = true, free[:gpusEach]
 			}

@@ -74,7 +74,7 @@ func (p *Pool) awaitAdmission(ctx context.Context, reservations []Reservation) e
 
 func unschedulable(reason string) error {
 	reason, _, _ = strings.Cut(reason, " preemption:") // slave pods never preempt
-	if strings.Contains(reason, "Insufficient "+Resource) {
+	if strings.Contains(reason, "Insufficient "+vendor) {
 		return api.Errorf(api.ErrInsufficient, "the scheduler has promised the free GPUs to another pod (%s): see `gpuhotplugctl gpus`, then retry", reason)
 	}
 	return api.Errorf(api.ErrInsufficient, "the scheduler has no room for a slave pod (%s): make room on the node, then retry", reason)

@@ -2,6 +2,7 @@ package reserve
 
 import (
 	"context"
+	"os"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -10,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
+	"k8s.io/kubelet/pkg/apis/podresources/v1alpha1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
@@ -48,17 +50,53 @@ func TestAllocationsHaveEachGPUOnceAndNoImpostor(t *testing.T) {
 	}
 }
 
-func TestOnlyWholeGPUsAreOffered(t *testing.T) {
-	offer := func(devices ...*podresources.ContainerDevices) ([]string, error) {
-		return (&Kubelet{service: &books{offered: devices}}).Offered(t.Context())
+func TestWhatIsOffered(t *testing.T) {
+	dir := t.TempDir()
+	offer := func(devices ...*podresources.ContainerDevices) ([]Device, error) {
+		return (&Kubelet{dir: dir, service: &books{offered: devices}}).Offered(t.Context())
 	}
-	if got, err := offer(gpus("1"), otherDevices, gpus("0"), gpus("1")); err != nil || !slices.Equal(got, []string{"0", "1"}) {
-		t.Errorf("got %v, %v", got, err)
+	named := func(resource, id string) *podresources.ContainerDevices {
+		return &podresources.ContainerDevices{ResourceName: resource, DeviceIds: []string{id}}
 	}
-	_, err := offer(otherDevices)
+	got, err := offer(gpus("1"), otherDevices, named("nvidia.com/gpu.shared", "2::0"), named("nvidia.com/hostdev", "0000:3b:00.0"), gpus("0"), gpus("1"))
+	if want := []Device{{Resource, "0"}, {Resource, "1"}, {"nvidia.com/gpu.shared", "2::0"}}; err != nil || !slices.Equal(got, want) {
+		t.Errorf("got %v, %v, want %v", got, err, want)
+	}
+	_, err = offer(otherDevices)
 	testenv.WantError(t, err, api.ErrUnavailable, "device plugin")
-	_, err = offer(gpus("0", "1::0"))
-	testenv.WantError(t, err, api.ErrUnsupported, "1::0")
+	_, err = offer(gpus("0", "nvidia0/vgpu1"))
+	testenv.WantError(t, err, api.ErrUnsupported, "nvidia0/vgpu1")
+	_, err = offer(named("tencent.com/vcuda-core", "tencent.com/vcuda-core-0"))
+	testenv.WantError(t, err, api.ErrUnsupported, "gpu-manager")
+	must(t, os.MkdirAll(dir+"/plugins_registry/gpu.nvidia.com-reg.sock", 0o700))
+	_, err = offer()
+	testenv.WantError(t, err, api.ErrUnsupported, "DRA")
+}
+
+type alphaKubelet struct {
+	v1alpha1.UnimplementedPodResourcesListerServer
+}
+
+func (alphaKubelet) List(context.Context, *v1alpha1.ListPodResourcesRequest) (*v1alpha1.ListPodResourcesResponse, error) {
+	devices := []*v1alpha1.ContainerDevices{{ResourceName: Resource, DeviceIds: []string{"3"}}}
+	return &v1alpha1.ListPodResourcesResponse{PodResources: []*v1alpha1.PodResources{
+		{Namespace: "ml", Name: "job", Containers: []*v1alpha1.ContainerResources{{Name: "c", Devices: devices}}},
+	}}, nil
+}
+
+func TestAKubeletWithOnlyV1alpha1(t *testing.T) {
+	dir, server := testenv.SocketDir(t), grpc.NewServer()
+	v1alpha1.RegisterPodResourcesListerServer(server, alphaKubelet{})
+	testenv.Serve(t, server, dir+"/pod-resources/kubelet.sock")
+	kubelet, err := DialKubelet(dir)
+	must(t, err)
+	defer kubelet.Close()
+	if got, err := kubelet.Allocations(t.Context()); err != nil || !slices.Equal(got, Allocations{{"3", "ml", "job", "c"}}) {
+		t.Errorf("allocations: %v, %v", got, err)
+	}
+	if got, err := kubelet.Offered(t.Context()); got != nil || err != nil {
+		t.Errorf("offered: %v, %v, want that it does not tell", got, err)
+	}
 }
 
 func TestTheKubeletsRateLimitIsWaitedOutButNotForEver(t *testing.T) {

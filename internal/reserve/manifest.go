@@ -1,6 +1,7 @@
 package reserve
 
 import (
+	"cmp"
 	"crypto/rand"
 	"crypto/sha256"
 	"fmt"
@@ -35,7 +36,7 @@ func manifest(claim Claim, gpus int, node *corev1.Node, image string, cpu resour
 	limits := corev1.ResourceList{
 		corev1.ResourceCPU:    cpu,
 		corev1.ResourceMemory: resource.MustParse("32Mi"),
-		Resource:              *resource.NewQuantity(int64(gpus), resource.DecimalSI),
+		corev1.ResourceName(cmp.Or(claim.Resource, Resource)): *resource.NewQuantity(int64(gpus), resource.DecimalSI),
 	}
 	return &corev1.Pod{
 		ObjectMeta: metadata(claim, node),

@@ -26,7 +26,7 @@ func TestTheReleasedSlavePodIsMadeAndUnderstood(t *testing.T) {
 	if diff := cmp.Diff(&released, made); diff != "" {
 		t.Errorf("the slave pod (-released +made):\n%s", diff)
 	}
-	if got, want := describe(&released, Slave{}, time.Now()), (Slave{Name: released.Name, Node: "gpu-7", Target: claim.Target, Gang: "g1"}); got != want {
+	if got, want := describe(&released, Slave{}, time.Now()), (Slave{Name: released.Name, Node: "gpu-7", Target: claim.Target, Gang: "g1", Resource: Resource}); got != want {
 		t.Errorf("it reads as %+v, want %+v", got, want)
 	}
 }

@@ -45,6 +45,8 @@ func NewPool(cluster *kube.Cluster, kubelet *Kubelet, options Options) *Pool {
 type Claim struct {
 	Target target.Target
 	Gang   string
+	// Resource is the name that they are offered under. Empty means [Resource].
+	Resource string
 	// Grace is the termination grace period of the target's pod, which its slave pods must outlast.
 	Grace time.Duration
 }
@@ -58,15 +60,7 @@ type Reservation struct {
 // Reserve creates a number of slave pods with gpusEach GPUs, and waits until the kubelet has admitted all.
 // On an error it returns the pods that may exist, for the caller to release.
 func (p *Pool) Reserve(ctx context.Context, claim Claim, pods, gpusEach int) ([]Reservation, error) {
-	node, err := p.cluster.Node(ctx)
-	if err != nil {
-		return nil, err
-	}
-	// Slave pods tolerate every taint, so the scheduler would not refuse them.
-	if node.Spec.Unschedulable {
-		return nil, api.Errorf(api.ErrDenied, "node %s is cordoned: run `kubectl uncordon %s`, then retry", node.Name, node.Name)
-	}
-	image, err := p.options.Image(ctx)
+	node, image, err := p.prepare(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -76,7 +70,7 @@ func (p *Pool) Reserve(ctx context.Context, claim Claim, pods, gpusEach int) ([]
 		pod := manifest(claim, gpusEach, node, image, p.options.CPU)
 		reservations[i].Slave = pod.Name
 		// A create that was cut short could land after the delete that undoes it.
-		creating.Go(func() error { return p.create(context.WithoutCancel(ctx), pod) })
+		creating.Go(func() error { return p.create(context.WithoutCancel(ctx), slavesPath, pod) })
 	}
 	if err := creating.Wait(); err != nil {
 		return reservations, err
@@ -84,15 +78,39 @@ func (p *Pool) Reserve(ctx context.Context, claim Claim, pods, gpusEach int) ([]
 	return reservations, p.awaitDevices(ctx, reservations, gpusEach)
 }
 
-func (p *Pool) create(ctx context.Context, pod *corev1.Pod) error {
+// Rehearse fails where Reserve would before it gets to the scheduler, and creates nothing.
+func (p *Pool) Rehearse(ctx context.Context, claim Claim, gpus int) error {
+	node, image, err := p.prepare(ctx)
+	if err != nil {
+		return err
+	}
+	return p.create(ctx, slavesPath+"?dryRun=All", manifest(claim, gpus, node, image, p.options.CPU))
+}
+
+func (p *Pool) prepare(ctx context.Context) (node *corev1.Node, image string, err error) {
+	if node, err = p.cluster.Node(ctx); err != nil {
+		return nil, "", err
+	}
+	// Slave pods tolerate every taint, so the scheduler would not refuse them.
+	if node.Spec.Unschedulable {
+		return nil, "", api.Errorf(api.ErrDenied, "node %s is cordoned: run `kubectl uncordon %s`, then retry", node.Name, node.Name)
+	}
+	if err := refuseByNode(node); err != nil {
+		return nil, "", err
+	}
+	image, err = p.options.Image(ctx)
+	return node, image, err
+}
+
+func (p *Pool) create(ctx context.Context, path string, pod *corev1.Pod) error {
 	client, _, err := p.cluster.Connect(ctx)
 	if err != nil {
 		return err
 	}
-	err = client.Create(ctx, slavesPath, pod, nil)
+	err = client.Create(ctx, path, pod, nil)
 	if apierrors.IsInvalid(err) && strings.Contains(err.Error(), "lifecycle.preStop") {
 		pod.Spec.Containers[0].Lifecycle = nil // before Kubernetes 1.30 there is no sleep action
-		err = client.Create(ctx, slavesPath, pod, nil)
+		err = client.Create(ctx, path, pod, nil)
 	}
 	if errors.Is(err, api.ErrNotFound) || errors.Is(err, api.ErrDenied) {
 		return kube.WithSetupHint(api.Errorf(api.ErrDenied, "create a slave pod: %w", err))

@@ -1,6 +1,7 @@
 package reserve
 
 import (
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -10,11 +11,12 @@ import (
 
 // Slave is a slave pod as the API server has it.
 type Slave struct {
-	Name    string
-	Node    string
-	Target  target.Target
-	Gang    string
-	Created time.Time
+	Name     string
+	Node     string
+	Target   target.Target
+	Gang     string
+	Resource string
+	Created  time.Time
 	// Admitted says that the kubelet has accepted the pod. The reservation holds from then on.
 	Admitted bool
 	// Unschedulable is the scheduler's reason, while it has one.
@@ -33,6 +35,13 @@ func describe(pod *corev1.Pod, known Slave, now time.Time) Slave {
 		Target:   target.Target{Namespace: note[namespaceKey], Pod: note[podKey], PodUID: note[podUIDKey], Container: note[containerKey]},
 		Admitted: pod.Status.StartTime != nil,
 		Evicted:  known.Evicted, Deadline: known.Deadline,
+	}
+	for _, c := range pod.Spec.Containers {
+		for name := range c.Resources.Limits {
+			if strings.HasPrefix(string(name), vendor) {
+				s.Resource = string(name)
+			}
+		}
 	}
 	for _, c := range pod.Status.Conditions {
 		if c.Type == corev1.PodScheduled && c.Reason == corev1.PodReasonUnschedulable && pod.Spec.NodeName == "" {
