@@ -9,13 +9,15 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"sync"
 	"syscall"
 
 	"github.com/coreos/go-systemd/v22/daemon"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
+	"github.com/gpuhotplug/gpuhotplug/internal/discover"
+	"github.com/gpuhotplug/gpuhotplug/internal/gpu"
 	"github.com/gpuhotplug/gpuhotplug/internal/server"
 	"github.com/gpuhotplug/gpuhotplug/internal/version"
 )
@@ -67,27 +69,35 @@ func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log
 		return err
 	}
 	defer listener.Close()
-	n, err := assemble(cfg, cgroups, log)
-	if err != nil {
+	follower := discover.Follow(
+		discover.Host{Root: "/", Given: discover.Paths{CRISocket: cfg.CRISocket, KubeletDir: cfg.KubeletDir}},
+		filepath.Join(cfg.StateDir, "kubelet.json"))
+	_, _ = follower.Look() // follow reports what comes of it
+	driver := gpu.New("/", cfg.NVMLLibrary)
+	next := func() (*node, error) {
+		n, err := assemble(cfg, follower, driver, cgroups, log)
+		if err != nil {
+			return nil, err
+		}
+		if err := cgroups.Thaw(); err != nil {
+			log.Error("a container may still be frozen", "error", err)
+		}
+		n.start()
+		return n, nil
+	}
+	var svc service
+	if svc.node, err = next(); err != nil {
 		return err
 	}
-	defer n.close()
-	if err := cgroups.Thaw(); err != nil {
-		log.Error("a container may still be frozen", "error", err)
-	}
-
-	// Requests in flight need the watch of slave pods, so the tasks outlive the server.
-	var tasks sync.WaitGroup
-	defer tasks.Wait()
-	taskCtx, stopTasks := context.WithCancel(context.WithoutCancel(ctx))
-	defer stopTasks()
-	for _, task := range []func(context.Context){n.pool.Run, n.recorder.Run, n.Run} {
-		tasks.Go(func() { task(taskCtx) })
-	}
+	// Requests in flight need the watch of slave pods, so the node outlives the server.
+	defer func() { svc.node.stop() }()
 
 	log.Info("serving", "version", version.String(), "socket", cfg.Socket, "cgroups", cgroups.String())
 	if _, err := daemon.SdNotify(true, daemon.SdNotifyReady); err != nil {
 		return fmt.Errorf("tell systemd that the daemon is ready: %w", err)
 	}
-	return server.Serve(ctx, listener, n, log)
+	running, ctx := errgroup.WithContext(ctx)
+	running.Go(func() error { return svc.follow(ctx, follower, next, log) })
+	running.Go(func() error { return server.Serve(ctx, listener, &svc, log) })
+	return running.Wait()
 }

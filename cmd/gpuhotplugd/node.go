@@ -7,11 +7,13 @@ import (
 	"log/slog"
 	"os"
 	"strings"
+	"sync"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
 	"github.com/gpuhotplug/gpuhotplug/internal/cri"
+	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpu"
 	"github.com/gpuhotplug/gpuhotplug/internal/hotplug"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
@@ -29,22 +31,29 @@ type node struct {
 	runtime  *cri.Runtime
 	pool     *reserve.Pool
 	driver   *gpu.Driver
+	follower *discover.Follower
+	// paths are those that runtime and pool were dialled at.
+	paths discover.Paths
+
+	// serving ends with retire, and takes the requests in flight with it. stop ends the rest.
+	serving      context.Context
+	retire, stop func()
 }
 
-func assemble(cfg config.Config, cgroups cgroup.Hierarchy, log *slog.Logger) (*node, error) {
+func assemble(cfg config.Config, follower *discover.Follower, driver *gpu.Driver, cgroups cgroup.Hierarchy, log *slog.Logger) (*node, error) {
 	text, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
 		return nil, fmt.Errorf("read the boot ID: %w", err)
 	}
 	bootID := strings.TrimSpace(string(text))
-	n := &node{cgroups: cgroups, cluster: kube.NewCluster(cfg.Kubeconfig, bootID), driver: gpu.New("/", "")}
+	n := &node{cgroups: cgroups, cluster: kube.NewCluster(cfg.Kubeconfig, bootID), driver: driver, follower: follower, paths: follower.Paths()}
 	if n.ledger, err = ledger.Open(cfg.StateDir, log); err != nil {
 		return nil, err
 	}
-	if n.runtime, err = cri.Dial(cfg.CRISocket); err != nil {
+	if n.runtime, err = cri.Dial(n.paths.CRISocket, cri.WithDockerSocket(cfg.DockerSocket)); err != nil {
 		return nil, err
 	}
-	kubelet, err := reserve.DialKubelet(cfg.KubeletDir)
+	kubelet, err := reserve.DialKubelet(n.paths.KubeletDir)
 	if err != nil {
 		return nil, err
 	}
@@ -61,8 +70,22 @@ func assemble(cfg config.Config, cgroups cgroup.Hierarchy, log *slog.Logger) (*n
 	return n, nil
 }
 
+func (n *node) start() {
+	n.serving, n.retire = context.WithCancel(context.Background())
+	ctx, cancel := context.WithCancel(context.Background())
+	var tasks sync.WaitGroup
+	for _, task := range []func(context.Context){n.pool.Run, n.recorder.Run, n.Run} {
+		tasks.Go(func() { task(ctx) })
+	}
+	n.stop = sync.OnceFunc(func() {
+		cancel()
+		tasks.Wait()
+		n.close()
+	})
+}
+
 func (n *node) close() {
 	for _, part := range []io.Closer{n.pool, n.runtime, n.ledger} {
-		_ = part.Close() // nothing is buffered, and the process is about to exit
+		_ = part.Close() // nothing is buffered
 	}
 }

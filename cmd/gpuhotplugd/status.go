@@ -14,7 +14,7 @@ import (
 func (n *node) Status(ctx context.Context) (api.Status, error) {
 	components, ready := health.Components(ctx, []health.Check{
 		{Name: "api-server", Ask: n.askCluster},
-		{Name: "runtime", Ask: n.runtime.Version},
+		{Name: "runtime", Ask: n.askRuntime},
 		{Name: "kubelet", Ask: n.askKubelet},
 		{Name: "driver", Ask: func(context.Context) (string, error) { return n.driver.Describe() }},
 		{Name: "cgroups", Ask: func(context.Context) (string, error) { return n.cgroups.String(), nil }},
@@ -34,9 +34,31 @@ func (n *node) askCluster(ctx context.Context) (string, error) {
 	return fmt.Sprintf("slave pods: %d", len(slaves)), err
 }
 
+func (n *node) askRuntime(ctx context.Context) (string, error) {
+	version, err := n.runtime.Version(ctx)
+	if _, lookErr := n.follower.Look(); lookErr != nil && err != nil {
+		return "", fmt.Errorf("waiting for the runtime, or for the kubelet to name another: %w", err)
+	}
+	return version + " at " + n.paths.CRISocket, err
+}
+
 func (n *node) askKubelet(ctx context.Context) (string, error) {
+	k, err := n.follower.Look()
+	if err != nil {
+		return "", err
+	}
+	found := k.Program + " in " + k.KubeletDir
+	if k.NodeName != "" {
+		found += " as node " + k.NodeName
+	}
+	if k.Paths != n.paths {
+		return "", fmt.Errorf("connecting to %s and its runtime at %s: retry", found, k.CRISocket)
+	}
 	offered, err := n.pool.Offered(ctx)
-	return fmt.Sprintf("healthy GPUs: %d", len(offered)), err
+	if len(offered) == 0 {
+		return found + "; it is too old to list its GPUs", err
+	}
+	return fmt.Sprintf("%s; healthy GPUs: %d", found, len(offered)), err
 }
 
 func (n *node) askLedger(context.Context) (string, error) {

@@ -3,10 +3,12 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"github.com/spf13/cobra"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 	"github.com/gpuhotplug/gpuhotplug/internal/setup"
 )
 
@@ -29,6 +31,11 @@ func (a *app) setupCommand() *cobra.Command {
 			if cmd.Flags().Changed("priority") {
 				opts.Priority = &priority
 			}
+			if _, err := os.Stat(opts.Kubeconfig); err == nil && opts.Node == "" { // Run reports a missing file
+				if kubelet, err := (discover.Host{Root: "/"}).Find(); err == nil {
+					opts.Node = kubelet.NodeName
+				}
+			}
 			result, err := setup.Run(cmd.Context(), opts)
 			if err != nil {
 				return api.AsError(err)
@@ -45,7 +52,7 @@ func (a *app) setupCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&opts.Kubeconfig, "kubeconfig", "", "kubeconfig `file` of a cluster admin")
-	flags.StringVar(&opts.Node, "node", "", "this node's `name` in the cluster (default: the hostname, in lower case)")
+	flags.StringVar(&opts.Node, "node", "", "this node's `name` in the cluster (default: the one that the running kubelet has, or else the hostname)")
 	flags.Int32Var(&priority, "priority", setup.DefaultPriority, "`priority` of slave pods; fixed by the cluster's first setup")
 	flags.StringVar(&opts.Credential, "credential", setup.DefaultCredential, "`file` to write the daemon's credential to")
 	return cmd

@@ -27,10 +27,11 @@ type Config struct {
 	Socket     string
 	StateDir   string
 	Kubeconfig string
-	CRISocket  string
-	KubeletDir string
 	LogLevel   slog.Level
 	SlavePod   SlavePod
+
+	// These are empty for the daemon to find.
+	CRISocket, DockerSocket, KubeletDir, NVMLLibrary string
 
 	// File is the file that was read, or empty.
 	File string
@@ -51,8 +52,6 @@ func defaults() Config {
 		Socket:     api.DefaultSocket,
 		StateDir:   "/var/lib/gpuhotplug",
 		Kubeconfig: "/etc/gpuhotplug/kubeconfig",
-		CRISocket:  "/run/containerd/containerd.sock",
-		KubeletDir: "/var/lib/kubelet",
 		LogLevel:   slog.LevelInfo,
 		SlavePod:   SlavePod{CPU: resource.MustParse("50m")},
 	}

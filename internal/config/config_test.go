@@ -57,6 +57,7 @@ func TestReferenceFileShowsEveryDefault(t *testing.T) {
 func TestEverySettingByFileAndByFlag(t *testing.T) {
 	want := Config{
 		Socket: "/s", StateDir: "/state", Kubeconfig: "/k", CRISocket: "/cri", KubeletDir: "/kubelet",
+		DockerSocket: "/docker", NVMLLibrary: "/nvml.so",
 		LogLevel: slog.LevelDebug, SlavePod: SlavePod{CPU: resource.MustParse("100m"), Image: "pause:3"},
 	}
 	const top = `socket = "unix:///s"
@@ -64,6 +65,8 @@ state_dir = "/state/"
 kubeconfig = '/k'
 cri_socket = "unix:///cri"
 kubelet_dir = "/kubelet"
+docker_socket = "unix:///docker"
+nvml_library = "/nvml.so"
 log_level = "DEBUG"
 `
 	const table = "[slave_pod]\ncpu = \"100m\"\nimage = \"pause:3\"\n"
@@ -72,7 +75,7 @@ log_level = "DEBUG"
 	wantConfig(t, want, top+`slave_pod = {cpu = 0.1, image = "pause:3"}`)
 	wantConfig(t, want, top+"slave_pod.cpu = \"0.1\"\nslave_pod.image = \"pause:3\"")
 	wantConfig(t, want, "", strings.Fields(`--socket /s --state-dir /state --kubeconfig /k --cri-socket unix:///cri
-		--kubelet-dir /kubelet --log-level debug --slave-pod-cpu 100m --slave-pod-image pause:3`)...)
+		--docker-socket /docker --nvml-library /nvml.so --kubelet-dir /kubelet --log-level debug --slave-pod-cpu 100m --slave-pod-image pause:3`)...)
 }
 
 func TestLaterSourcesWin(t *testing.T) {
@@ -82,6 +85,7 @@ func TestLaterSourcesWin(t *testing.T) {
 	wantConfig(t, want, `socket = "/file"`)
 	want.Socket = "/flag"
 	wantConfig(t, want, `socket = "/file"`, "--socket", "/flag")
+	wantConfig(t, want, `cri_socket = "/file"`, "--socket", "/flag", "--cri-socket=")
 }
 
 func TestBadFileNamesTheLineAndTheFix(t *testing.T) {

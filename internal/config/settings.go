@@ -29,11 +29,24 @@ func (c *Config) settings() []setting {
 		{"socket", c.Socket, socketPath(&c.Socket), "`path` to listen on; also GPUHOTPLUG_SOCKET"},
 		{"state_dir", c.StateDir, path(&c.StateDir), "`folder` of the ledger"},
 		{"kubeconfig", c.Kubeconfig, path(&c.Kubeconfig), "`file` with the credential that gpuhotplugctl setup wrote"},
-		{"cri_socket", c.CRISocket, socketPath(&c.CRISocket), "`path` of the container runtime's socket"},
-		{"kubelet_dir", c.KubeletDir, path(&c.KubeletDir), "the kubelet's root `folder`"},
+		{"cri_socket", c.CRISocket, optional(&c.CRISocket, socketPath), "`path` of the container runtime's socket (default: the kubelet's)"},
+		{"docker_socket", c.DockerSocket, optional(&c.DockerSocket, socketPath), "`path` of Docker's socket, behind dockershim or cri-dockerd (default: the shim's)"},
+		{"kubelet_dir", c.KubeletDir, optional(&c.KubeletDir, path), "the kubelet's root `folder` (default: that of the running kubelet)"},
+		{"nvml_library", c.NVMLLibrary, optional(&c.NVMLLibrary, path), "`path` of libnvidia-ml.so.1 (default: the GPU Operator's or the host's)"},
 		{"log_level", strings.ToLower(c.LogLevel.String()), level(&c.LogLevel), "`level`: debug, info, warn or error"},
 		{"slave_pod.cpu", c.SlavePod.CPU.String(), cpu(&c.SlavePod.CPU), "CPU `quantity` of each slave pod, above 0 and below 1"},
 		{"slave_pod.image", c.SlavePod.Image, image(&c.SlavePod.Image), "`image` of slave pods (default: the node's sandbox image)"},
+	}
+}
+
+// optional also takes an empty text, which leaves the value for the daemon to find.
+func optional(dst *string, kind func(*string) setter) setter {
+	return func(text string) error {
+		if text == "" {
+			*dst = ""
+			return nil
+		}
+		return kind(dst)(text)
 	}
 }
 

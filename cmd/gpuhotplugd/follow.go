@@ -1,0 +1,41 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/discover"
+)
+
+// lookEvery is cheap: while the kubelet runs, a look reads one file of /proc.
+const lookEvery = 500 * time.Millisecond
+
+// follow logs what becomes of the kubelet, and wires the daemon anew whenever the kubelet's paths change.
+func (s *service) follow(ctx context.Context, f *discover.Follower, next func() (*node, error), log *slog.Logger) error {
+	var last discover.Kubelet
+	var lastErr string
+	for tick := time.Tick(lookEvery); ; {
+		switch k, err := f.Look(); {
+		case err != nil && err.Error() != lastErr:
+			lastErr = err.Error()
+			log.Warn("found no kubelet", "error", err)
+		case err == nil && k != last:
+			last, lastErr = k, ""
+			log.Info("found the kubelet", "program", k.Program, "pid", k.PID, "kubelet_dir", k.KubeletDir, "cri_socket", k.CRISocket)
+			if err := f.Remember(); err != nil {
+				log.Warn("the next start of the daemon may have to wait for the kubelet", "error", err)
+			}
+		}
+		if f.Paths() != s.node.paths {
+			if err := s.replace(next); err != nil {
+				return err
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-tick:
+		}
+	}
+}

@@ -1,0 +1,170 @@
+package discover
+
+import (
+	"os"
+	"testing"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func TestKubeadm(t *testing.T) {
+	s := newStage(t)
+	s.kubeconfig("/etc/kubernetes/kubelet.conf", "gpu-1")
+	s.write("/var/lib/kubelet/config.yaml", "kind: KubeletConfiguration\ncontainerRuntimeEndpoint: \"\"\n")
+	const command = "/usr/bin/kubelet --kubeconfig=/etc/kubernetes/kubelet.conf --config var/lib/kubelet/config.yaml --config-dir=/etc/kubelet.d"
+	s.kubelet(defaultDir, command)
+	s.wantFound(defaultCRISocket, defaultDir, "gpu-1")
+
+	s.write("/var/lib/kubelet/config.yaml", "containerRuntimeEndpoint: unix:///var/run/crio/crio.sock\n")
+	s.wantFound("/run/crio/crio.sock", defaultDir, "gpu-1")
+
+	s.write("/etc/kubelet.d/10.conf", "containerRuntimeEndpoint: unix:///first.sock\n")
+	s.write("/etc/kubelet.d/20.conf", `{"containerRuntimeEndpoint": "/second.sock"}`)
+	s.write("/etc/kubelet.d/30.conf", "maxPods: 3\n")
+	s.write("/etc/kubelet.d/40.conf.off", "containerRuntimeEndpoint: /off.sock\n")
+	s.wantFound("/second.sock", defaultDir, "gpu-1")
+
+	s.kubelet("/data/k", command+" --root-dir=/other --root_dir /data/k/ --container-runtime-endpoint=unix:///flag.sock --hostname-override=GPU-2")
+	s.symlink(own("exe"), "/usr/bin/kubelet (deleted)")
+	s.wantFound("/flag.sock", "/data/k", "gpu-2")
+}
+
+func TestDockershimBesideDockersContainerd(t *testing.T) {
+	s := newStage(t)
+	s.kubelet(defaultDir, "/usr/bin/kubelet --network-plugin=cni")
+	s.listen(defaultCRISocket)
+	s.write(dockershimSocket, "") // left behind, and served by nobody
+	s.wantFound(defaultCRISocket, defaultDir, "")
+	s.listen(dockershimSocket)
+	s.wantFound(dockershimSocket, defaultDir, "")
+}
+
+func TestK3s(t *testing.T) {
+	s := newStage(t)
+	s.listen(defaultCRISocket)
+	s.run(2, "/srv/k3s/data/0a1b/bin/k3s kubectl get pods")
+	s.kubelet(defaultDir, "/srv/k3s/data/0a1b/bin/k3s agent")
+	s.kubeconfig("/srv/k3s/agent/kubelet.kubeconfig", "edge-5f3a")
+	s.wantFound(k3sCRISocket, defaultDir, "edge-5f3a")
+
+	s.write("/srv/k3s/agent/etc/crictl.yaml", "runtime-endpoint: unix:///run/k3s/cri-dockerd/cri-dockerd.sock\n")
+	s.write(k3sConfig, "kubelet-arg: root-dir=/first\n")
+	s.listen(podResources("/first"))
+	s.wantFound("/run/k3s/cri-dockerd/cri-dockerd.sock", "/first", "edge-5f3a")
+
+	s.write(k3sConfig+".d/a.yaml", "kubelet-arg+:\n- max-pods=3\n- --root-dir=/second\n")
+	s.listen(podResources("/second"))
+	s.wantFound("/run/k3s/cri-dockerd/cri-dockerd.sock", "/second", "edge-5f3a")
+}
+
+func TestRKE2(t *testing.T) {
+	s := newStage(t)
+	s.listen(defaultCRISocket)
+	s.write("/var/lib/rancher/rke2/agent/etc/kubelet.conf.d/00-rke2-defaults.conf", "containerRuntimeEndpoint: unix://"+k3sCRISocket)
+	s.kubelet(defaultDir, "/var/lib/rancher/rke2/data/v1.33/bin/kubelet --config-dir=/var/lib/rancher/rke2/agent/etc/kubelet.conf.d --hostname-override=worker")
+	s.wantFound(k3sCRISocket, defaultDir, "worker")
+}
+
+func TestK0s(t *testing.T) {
+	s := newStage(t)
+	s.listen(defaultCRISocket)
+	s.kubeconfig("/var/lib/k0s/kubelet.conf", "worker")
+	s.write("/run/k0s/kubelet/config.yaml", "containerRuntimeEndpoint: unix:///run/k0s/containerd.sock\n")
+	s.kubelet("/var/lib/k0s/kubelet", "/var/lib/k0s/bin/kubelet --root-dir=/var/lib/k0s/kubelet --config=/run/k0s/kubelet/config.yaml --kubeconfig=/var/lib/k0s/kubelet.conf")
+	s.wantFound("/run/k0s/containerd.sock", "/var/lib/k0s/kubelet", "worker")
+}
+
+func TestMicroK8s(t *testing.T) {
+	const common = "/var/snap/microk8s/common"
+	s := newStage(t)
+	s.listen(defaultCRISocket)
+	s.kubelet(common+"/var/lib/kubelet", "/snap/microk8s/7/kubelite --kubelet-args-file=/var/snap/microk8s/7/args/kubelet --start-control-plane=true")
+	s.write(own("environ"), "SNAP=/snap/microk8s/7\x00SNAP_COMMON="+common+"\x00")
+	s.write("/var/snap/microk8s/7/args/kubelet", `--root-dir=${SNAP_COMMON}/var/lib/kubelet
+--container-runtime-endpoint="${SNAP_COMMON}/run/containerd.sock"
+--hostname-override worker
+# --root-dir=/old
+`)
+	s.wantFound(common+"/run/containerd.sock", common+"/var/lib/kubelet", "worker")
+}
+
+func TestOnlyTheHostsOwnKubeletIsBelieved(t *testing.T) {
+	for name, differ := range map[string]func(stage){
+		"a container's files":   func(s stage) { s.symlink(own("root"), s.t.TempDir()) },
+		"a user namespace":      func(s stage) { s.symlink(own("ns/user"), "user:[2]") },
+		"a PID namespace":       func(s stage) { s.symlink(own("ns/pid"), "pid:[2]") },
+		"a pod's cgroup":        func(s stage) { s.write(own("cgroup"), "0::/kubepods.slice/x.scope\n") },
+		"another user":          func(s stage) { s.write(own("status"), "Name:\tx\nUid:\t1000\t0\t0\t0\n") },
+		"a kubelet by its name": func(s stage) { s.symlink(own("exe"), "/usr/bin/sudo") },
+		"not serving yet":       func(s stage) { s.vacant(podResources("/tenant")) },
+		"ended":                 func(s stage) { s.vacant(own("stat")) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newStage(t)
+			s.kubelet("/tenant", "/kubelet --root-dir=/tenant --container-runtime-endpoint=/tenant/cri.sock")
+			s.wantFound("/tenant/cri.sock", "/tenant", "")
+			differ(s)
+			_, err := s.Find()
+			testenv.WantError(t, err, api.ErrUnavailable, "waiting for the kubelet")
+		})
+	}
+}
+
+func TestAKubeletInAContainerIsKnownByTheUsualFolder(t *testing.T) {
+	s := newStage(t)
+	s.kubelet(defaultDir, "/hyperkube kubelet --config=/config")
+	s.write("/container/config", "containerRuntimeEndpoint: unix:///run/cri-dockerd.sock")
+	s.symlink(own("root"), s.path("container"))
+	s.wantFound("/run/cri-dockerd.sock", defaultDir, "")
+
+	s.write(own("cgroup"), "0::/kubepods/pod1/a\n")
+	_, err := s.Find()
+	testenv.WantError(t, err, api.ErrUnavailable, "waiting for the kubelet")
+}
+
+func TestSettingsOverrideWhatIsFoundOrUnreadable(t *testing.T) {
+	s := newStage(t)
+	s.kubelet(defaultDir, "/usr/bin/kubelet --config=/gone.yaml")
+	_, err := s.Find()
+	testenv.WantError(t, err, api.ErrUnavailable, "gone.yaml")
+	s.Given.CRISocket = "/given.sock"
+	s.wantFound("/given.sock", defaultDir, "")
+
+	s.Given = Paths{KubeletDir: "/given"}
+	s.kubelet("/given", "/opt/agent --container-runtime-endpoint=/found.sock")
+	s.wantFound("/found.sock", "/given", "")
+}
+
+func TestAFollowerKeepsToTheLastKubelet(t *testing.T) {
+	s := newStage(t)
+	file := s.path("kubelet.json")
+	f := Follow(s.Host, file)
+	look := func(running bool, want Paths) {
+		t.Helper()
+		if _, err := f.Look(); running != (err == nil) || f.Paths() != want {
+			t.Fatalf("got %+v, %v, want %+v", f.Paths(), err, want)
+		}
+		testenv.Must(t, f.Remember())
+	}
+	look(false, Paths{defaultCRISocket, defaultDir})
+
+	s.write("/config", "containerRuntimeEndpoint: /a.sock")
+	s.kubelet("/k", "/bin/kubelet --root-dir=/k --config=/config")
+	look(true, Paths{"/a.sock", "/k"})
+	s.write("/config", "containerRuntimeEndpoint: /b.sock")
+	look(true, Paths{"/a.sock", "/k"})
+	s.write(own("stat"), stat(200)) // it has restarted
+	look(true, Paths{"/b.sock", "/k"})
+
+	testenv.Must(t, os.RemoveAll(s.path(own(""))))
+	look(false, Paths{"/b.sock", "/k"})
+	f = Follow(s.Host, file)
+	look(false, Paths{"/b.sock", "/k"})
+	s.Given.CRISocket = "/given.sock"
+	f = Follow(s.Host, file)
+	look(false, Paths{"/given.sock", "/k"})
+	s.write("kubelet.json", `{"kubeletDir": "/k`)
+	f = Follow(s.Host, file)
+	look(false, Paths{"/given.sock", defaultDir})
+}
