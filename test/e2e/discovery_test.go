@@ -1,0 +1,171 @@
+package e2e
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+// A kubelet restarts only on the node's cgroup v1.
+func TestDiscovery(t *testing.T) {
+	plan{
+		flavour:     testnode.Flavour{Cgroup: "v1", Driver: "systemd"},
+		beforeSetup: daemonStartsBeforeEverything,
+		shared: []scenario{
+			hungGPUIsUnavailable,
+			missingUVMIsReported,
+			movedRuntimeAndKubeletAreFollowed,
+			setupFindsANameThatIsNotTheHostname,
+		},
+	}.run(t)
+}
+
+// component returns what status says of a part.
+func (s *scene) component(name string) api.Component {
+	s.Helper()
+	components := s.status().Components
+	i := slices.IndexFunc(components, func(c api.Component) bool { return c.Name == name })
+	if i < 0 {
+		s.Fatalf("status has no %s: %+v", name, components)
+	}
+	return components[i]
+}
+
+func (s *scene) awaitFound(name, phrase string) {
+	s.Helper()
+	s.Await("status shows "+phrase, func() error {
+		if c := s.component(name); !c.OK || !strings.Contains(c.Detail, phrase) {
+			return errors.New(c.Detail)
+		}
+		return nil
+	})
+}
+
+// The driver then comes as the GPU Operator brings it.
+func daemonStartsBeforeEverything(s *scene) {
+	const root = "/run/nvidia/operated"
+	s.Setup()
+	startKubelet, startRuntime := s.stop("kubelet"), s.stop("containerd")
+	library := s.Sh(`realpath /usr/lib/*-linux-gnu/libnvidia-ml.so.1`)
+	s.Exec("mv", library, "/tmp/nvml")
+	restore := s.untilEnd(func() { s.Exec("cp", "/tmp/nvml", library) }) // for the device plugin
+	s.Exec("systemctl", "start", testnode.Daemon)
+	pid := s.daemonPID()
+	s.wantUnready("driver", "install the NVIDIA driver", "nvml_library")
+	s.wantUnready("runtime", "waiting for the runtime", "cri_socket")
+	s.wantUnready("kubelet", "waiting for the kubelet", "kubelet_dir")
+
+	s.Sh(`mkdir -p "$1/usr/lib64" /run/nvidia/validations
+		cp /tmp/nvml "$1/usr/lib64/libnvidia-ml.so.1"
+		echo "NVIDIA_DRIVER_ROOT=$1" >/run/nvidia/validations/driver-ready`, root)
+	s.awaitFound("driver", root+"/usr/lib64/libnvidia-ml.so.1")
+	restore()
+	startRuntime()
+	startKubelet()
+	s.awaitFound("kubelet", "kubelet in /var/lib/kubelet")
+	s.awaitFound("runtime", "at /run/containerd/containerd.sock")
+	s.awaitService(s.pod("target"), 1)
+	s.must(equal("the daemon's PID", []string{s.daemonPID()}, []string{pid}))
+}
+
+func hungGPUIsUnavailable(s *scene) {
+	inState := func(state api.GPUState) (gpus []api.GPUStatus) {
+		var result api.GPUsResult
+		s.must(json.Unmarshal([]byte(s.ctl("gpus").Stdout), &result))
+		return slices.DeleteFunc(result.GPUs, func(g api.GPUStatus) bool { return g.State != state })
+	}
+	c, idle := s.pod("target"), inState(api.GPUFree)
+	mend := s.tellDriver("faults", "* "+idle[0].UUID+" hang")
+	if got := inState(api.GPUUnavailable); len(got) != 1 || got[0].Index != idle[0].Index {
+		s.Fatalf("got %+v unavailable, want GPU %d", got, idle[0].Index)
+	}
+	s.wantOnly(c, s.attach(c, count(free-1))...)
+	s.wantError(s.Ctl("attach", c.Target()), api.ErrUnavailable, "nvidia-smi")
+	s.detach(c)
+
+	mend()
+	s.Await("the GPU is free again", func() error {
+		if got := inState(api.GPUFree); len(got) != free {
+			return fmt.Errorf("only %+v are", got)
+		}
+		return nil
+	})
+}
+
+func missingUVMIsReported(s *scene) {
+	c, devices := s.pod("target"), s.Exec("cat", "/proc/devices")
+	load := s.untilEnd(func() { s.Sh(`printf '%s\n' "$1" >/proc/devices`, devices) })
+	s.Sh(`printf '%s\n' "$1" | grep -v nvidia-uvm >/proc/devices`, devices)
+	s.wantText(s.component("driver").Detail, "modprobe nvidia-uvm")
+	s.wantWarning(s.ctl("attach", c.Target()), api.WarnNoUVM)
+	s.detach(c)
+
+	load()
+	s.wantOnly(c, s.attach(c)...)
+	s.detach(c)
+}
+
+// restartKubeletWith adds flags to the kubelet's until the scenario ends.
+func (s *scene) restartKubeletWith(flags string) (undo func()) {
+	const unit = "/etc/systemd/system/kubelet.service"
+	restart := func(text string) {
+		s.WriteFile(unit, text+"\n")
+		s.Sh(`systemctl daemon-reload; systemctl restart kubelet`)
+	}
+	usual := s.Exec("cat", unit)
+	restart(strings.Replace(usual, "--node-ip", flags+" --node-ip", 1))
+	return s.untilEnd(func() { restart(usual) })
+}
+
+// The paths become those of k0s, and an unrelated containerd takes the usual socket.
+func movedRuntimeAndKubeletAreFollowed(s *scene) {
+	const usual, socket, dir = "/run/containerd/containerd.sock", "/run/k0s/containerd.sock", "/var/lib/k0s/kubelet"
+	c, pid := s.pod("target"), s.daemonPID()
+	s.Sh(`mkdir -p /run/k0s /var/lib/k0s; mv "$1" "$2"; ln -s /var/lib/kubelet "$3"
+		echo 'version = 2' >/tmp/unrelated.toml
+		systemd-run --unit unrelated --service-type notify /usr/local/bin/containerd --config /tmp/unrelated.toml \
+			--root /var/lib/unrelated --state /run/unrelated --address /run/unrelated.sock
+		ln -s /run/unrelated.sock "$1"`, usual, socket, dir)
+	s.Cleanup(s.awaitUsualPaths)
+	moveBack := s.restartKubeletWith("--container-runtime-endpoint=unix://" + socket + " --root-dir " + dir)
+	s.Cleanup(func() {
+		s.Sh(`systemctl stop unrelated; mv "$2" "$1"`, usual, socket)
+		moveBack()
+	})
+	s.awaitFound("kubelet", "in "+dir)
+	s.awaitFound("runtime", "at "+socket)
+	s.awaitService(c, 1)
+	s.must(equal("the daemon's PID", []string{s.daemonPID()}, []string{pid}))
+
+	startKubelet := s.stop("kubelet")
+	s.killDaemon()
+	s.wantText(s.component("runtime").Detail, "at "+socket)
+	s.checkResident()
+	startKubelet()
+	s.awaitKubelet("in " + dir)
+}
+
+// awaitKubelet also waits for its books: one that has just started answers before it knows its pods.
+func (s *scene) awaitKubelet(phrase string) {
+	s.Helper()
+	s.awaitFound("kubelet", phrase)
+	s.Await("the kubelet knows its pods", func() error { return s.books() })
+}
+
+func (s *scene) awaitUsualPaths() {
+	s.awaitKubelet("in /var/lib/kubelet")
+	s.awaitFound("runtime", "at /run/containerd/containerd.sock")
+}
+
+func setupFindsANameThatIsNotTheHostname(s *scene) {
+	s.Cleanup(s.awaitUsualPaths)
+	s.restartKubeletWith("--hostname-override=" + strings.ToUpper(s.Node.Name))
+	s.awaitKubelet("as node " + s.Node.Name)
+	s.wantText(s.Exec("unshare", "--uts", "sh", "-ec", `hostname elsewhere; gpuhotplugctl setup --kubeconfig "$0"`, testnode.AdminKubeconfig), s.Node.Name)
+}
