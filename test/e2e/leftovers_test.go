@@ -46,6 +46,9 @@ func (s *scene) forgottenBySystemd(c testnode.Container) error {
 		return nil
 	}
 	list := s.Exec("systemctl", "show", "--property", "DeviceAllow", scopeOf(c))
+	if s.OCI == "crun" && list == "" { // before 1.18 it tells systemd nothing of devices
+		return nil
+	}
 	if !strings.Contains(list, "/dev/char/1:3 ") || strings.Contains(list, "/dev/char/195:") {
 		return fmt.Errorf("want /dev/null and no GPU in the scope of %s, got:\n%s", c.Target(), list)
 	}

@@ -7,3 +7,7 @@ CONTAINERD_VERSION=2.3.7
 RUNC_VERSION=1.4.1
 DEVICE_PLUGIN_VERSION=0.20.2
 GO_NVML_VERSION=0.13.4-1 # its nvml.h is the stand-in driver's interface
+
+# For the other flavours.
+OLD_CONTAINERD_VERSION=1.6.36
+OLD_KUBERNETES_VERSION=1.23.6 # the last minor release with dockershim; must be on conda-forge

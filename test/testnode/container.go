@@ -1,22 +1,15 @@
 package testnode
 
 import (
-	"encoding/json"
 	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-)
-
-// Containers are found and entered through runc, which works while the API server, kubelet or containerd is down.
-// As with `kubectl exec`, which ends in the same call, a process gets the container's cgroup, user and capabilities.
-const (
-	bundles  = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
-	runcRoot = "/run/containerd/runc/k8s.io"
 )
 
 // Container is one run of a container.
@@ -32,7 +25,7 @@ func (c Container) Target() string { return c.Namespace + "/" + c.Pod }
 
 // Containers returns the running containers, those of slave pods included.
 func (n *Node) Containers() []Container {
-	dirs, _ := filepath.Glob(n.Path(bundles + "/*")) // the pattern is sound
+	dirs, _ := filepath.Glob(n.Path(n.layout().bundles + "/*")) // the pattern is sound
 	var running []Container
 	for _, dir := range dirs {
 		if c, ok := n.readBundle(dir); ok {
@@ -44,19 +37,14 @@ func (n *Node) Containers() []Container {
 
 // readBundle reports false for a sandbox, and for a container that has not started or has ended.
 func (n *Node) readBundle(dir string) (Container, bool) {
-	var spec struct{ Annotations map[string]string }
-	text, specErr := os.ReadFile(dir + "/config.json")
-	pid, pidErr := os.ReadFile(dir + "/init.pid")
-	if errors.Join(specErr, pidErr, json.Unmarshal(text, &spec)) != nil {
+	pid, err := os.ReadFile(dir + "/init.pid")
+	if err != nil {
 		return Container{}, false
 	}
-	cri := func(key string) string { return spec.Annotations["io.kubernetes.cri."+key] }
-	c := Container{
-		Namespace: cri("sandbox-namespace"), Pod: cri("sandbox-name"), PodUID: cri("sandbox-uid"),
-		Name: cri("container-name"), ID: filepath.Base(dir),
-	}
+	c := n.layout().identify(dir)
+	c.ID = filepath.Base(dir)
 	c.PID, _ = strconv.Atoi(string(pid)) // 0 is not alive
-	_, err := os.Stat(n.Path(runcRoot + "/" + c.ID + "/exec.fifo"))
+	_, err = os.Stat(n.Path(n.layout().state + "/" + c.ID + "/exec.fifo"))
 	return c, c.Name != "" && err != nil && n.Alive(c.PID)
 }
 
@@ -82,8 +70,11 @@ func (n *Node) Alive(pid int) bool {
 
 // CommandIn returns a command that runs in a container.
 func (n *Node) CommandIn(c Container, args ...string) *exec.Cmd {
-	// The daemon freezes a container for a moment now and then.
-	return n.Command(append([]string{"runc", "--root", runcRoot, "exec", "--ignore-paused", c.ID}, args...)...)
+	enter := []string{n.OCI, "--root", n.layout().state, "exec"}
+	if n.OCI == "runc" { // the daemon freezes a container for a moment now and then; crun has no such flag
+		enter = append(enter, "--ignore-paused")
+	}
+	return n.Command(slices.Concat(enter, []string{c.ID}, args)...)
 }
 
 // TryIn runs a command that may fail in a container.

@@ -20,11 +20,13 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
 )
 
-// Flavour is the kind of node to boot. The zero value is v2, systemd and 4 GPUs.
+// Flavour is the kind of node to boot. The zero value is v2, systemd, containerd 2, runc and 4 GPUs.
 type Flavour struct {
-	Cgroup string // v2 or v1
-	Driver string // systemd or cgroupfs
-	GPUs   int
+	Cgroup  string // v2 or v1
+	Driver  string // systemd or cgroupfs
+	Runtime string // containerd, containerd-1.6 or dockershim
+	OCI     string // runc or crun
+	GPUs    int
 }
 
 // Node is a running node, as one test sees it.
@@ -59,7 +61,8 @@ func Start(t testing.TB, f Flavour) *Node {
 // Boot boots a node without gpuhotplug, and removes it when the test ends. It skips where none can run.
 func Boot(t testing.TB, f Flavour) *Node {
 	t.Helper()
-	f = Flavour{Cgroup: cmp.Or(f.Cgroup, "v2"), Driver: cmp.Or(f.Driver, "systemd"), GPUs: cmp.Or(f.GPUs, 4)}
+	f.Cgroup, f.Driver, f.GPUs = cmp.Or(f.Cgroup, "v2"), cmp.Or(f.Driver, "systemd"), cmp.Or(f.GPUs, 4)
+	f.Runtime, f.OCI = cmp.Or(f.Runtime, "containerd"), cmp.Or(f.OCI, "runc")
 	if !testenv.Wanted(f.Cgroup) {
 		t.Skipf("TEST_CGROUPS leaves out %s", f.Cgroup)
 	}
@@ -135,7 +138,8 @@ func (m *machine) removeAfter(t testing.TB) {
 func (m *machine) script(args ...string) *exec.Cmd {
 	cmd := exec.Command(filepath.Join(m.Checkout, "test/node/node"), args...)
 	cmd.Env = append(os.Environ(),
-		"NODE_NAME="+m.Name, "NODE_CGROUP="+m.Cgroup, "NODE_DRIVER="+m.Driver, "NODE_GPUS="+strconv.Itoa(m.GPUs))
+		"NODE_NAME="+m.Name, "NODE_CGROUP="+m.Cgroup, "NODE_DRIVER="+m.Driver, "NODE_GPUS="+strconv.Itoa(m.GPUs),
+		"NODE_RUNTIME="+m.Runtime, "NODE_OCI="+m.OCI)
 	return cmd
 }
 

@@ -25,15 +25,20 @@ install_system_packages() {
     apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Unpacked and not installed: busybox-static would replace the machine's own busybox.
-install_debs() {
+# unpack_debs PACKAGE...: into the current folder.
+unpack_debs() {
   local deb
   update_package_lists
-  apt-get -qq -o APT::Sandbox::User=root download busybox-static containernetworking-plugins
+  apt-get -qq -o APT::Sandbox::User=root download "$@"
   for deb in *.deb; do
     dpkg-deb --extract "$deb" .
     rm "$deb"
   done
+}
+
+# Unpacked and not installed: busybox-static would replace the machine's own busybox.
+install_debs() {
+  unpack_debs busybox-static containernetworking-plugins
   mkdir -p bin
   [[ -e bin/busybox ]] || ln -s ../usr/bin/busybox bin/
 }

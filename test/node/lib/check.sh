@@ -9,6 +9,9 @@ check_sudo() {
 check_settings() {
   [[ $NODE_CGROUP =~ ^v[12]$ ]] || die "NODE_CGROUP=$NODE_CGROUP: use v2 or v1"
   [[ $NODE_DRIVER =~ ^(systemd|cgroupfs)$ ]] || die "NODE_DRIVER=$NODE_DRIVER: use systemd or cgroupfs"
+  [[ $NODE_RUNTIME =~ ^(containerd|containerd-1\.6|dockershim)$ ]] ||
+    die "NODE_RUNTIME=$NODE_RUNTIME: use containerd, containerd-1.6 or dockershim"
+  [[ $NODE_OCI =~ ^(runc|crun)$ ]] || die "NODE_OCI=$NODE_OCI: use runc or crun"
   [[ $NODE_GPUS =~ ^([1-9]|1[0-6])$ ]] || die "NODE_GPUS=$NODE_GPUS: use a number from 1 to 16"
 }
 
@@ -45,9 +48,16 @@ check_cgroups() {
   done
 }
 
+check_dockershim() {
+  [[ $NODE_CGROUP == v1 ]] || die "NODE_RUNTIME=dockershim runs on cgroup v1 only: set NODE_CGROUP=v1"
+  installed old-kubernetes || command -v micromamba >/dev/null ||
+    die "dockershim needs Kubernetes $OLD_KUBERNETES_VERSION from conda-forge: put micromamba on the PATH and run '$here/install --all'"
+}
+
 check_machine() {
   check_settings
   command -v apt-get >/dev/null || die "apt-get is missing: the node needs Debian or Ubuntu"
+  [[ $NODE_RUNTIME != dockershim ]] || check_dockershim
   check_namespaces
   check_overlay
   check_cgroups

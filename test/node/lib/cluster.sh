@@ -3,7 +3,7 @@
 
 configure_cluster() {
   local pki=$root/etc/kubernetes/pki
-  mkdir "$pki" "$root/root/.kube"
+  mkdir "$pki" "$root/root/.kube" "$root/etc/kubernetes/manifests"
   openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=test-node \
     -addext subjectAltName=IP:127.0.0.1,IP:192.0.2.2 -keyout "$pki/ca.key" -out "$pki/ca.crt" 2>/dev/null
   add_user admin.conf admin system:masters

@@ -38,7 +38,9 @@ part_dir() {
   containerd) version=$CONTAINERD_VERSION ;;
   runc) version=$RUNC_VERSION ;;
   device-plugin) version=$DEVICE_PLUGIN_VERSION ;;
-  debs) version=$(dpkg --print-architecture) ;;
+  old-kubernetes) version=$OLD_KUBERNETES_VERSION ;;
+  old-containerd) version=$OLD_CONTAINERD_VERSION ;;
+  debs | docker | crun) version=$(dpkg --print-architecture) ;;
   standin) version=$GO_NVML_VERSION-$(digest test/standin) ;;
   images) version=$(digest test/images) ;;
   esac
@@ -47,6 +49,13 @@ part_dir() {
 
 # shellcheck disable=SC2034
 parts=(kubernetes etcd containerd runc device-plugin debs standin images)
+
+# flavour_parts: what NODE_RUNTIME and NODE_OCI need besides.
+flavour_parts() {
+  [[ $NODE_RUNTIME != containerd-1.6 ]] || echo old-containerd
+  [[ $NODE_RUNTIME != dockershim ]] || echo old-kubernetes docker
+  [[ $NODE_OCI != crun ]] || echo crun
+}
 
 installed() { [[ -e $(part_dir "$1")/.complete ]]; }
 

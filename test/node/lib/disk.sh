@@ -19,7 +19,7 @@ make_disk() {
 # An overlay cannot hold the runtime's own overlays, and the machine may have data in these folders.
 mount_volumes() {
   local dir
-  for dir in "$root"/var/lib/{containerd,etcd,kubelet}; do
+  for dir in "$root"/var/lib/{containerd,docker,etcd,kubelet}; do
     [[ ! -L $dir ]] || rm "$dir"
     mkdir -p "$dir"
     mount -t tmpfs -o mode=755 tmpfs "$dir"
@@ -29,13 +29,15 @@ mount_volumes() {
 # None of the machine's services or settings may come to life on the node.
 # policy-rc.d, common in container images, stops packages from starting theirs.
 forget_machine() {
-  rm -rf "${root:?}"/etc/{systemd/system,cni,containerd,kubernetes,gpuhotplug,fstab,hostname,hosts,machine-id} \
+  rm -rf "${root:?}"/etc/{systemd/system,cni,containerd,docker,kubernetes,gpuhotplug,fstab,hostname,hosts,machine-id} \
     "$root"/lib/systemd/{system/*.wants,system-generators} \
     "$root"/{root/.kube,usr/sbin/policy-rc.d,var/lib/gpuhotplug,var/lib/cni,var/log/pods,var/log/containers}
 }
 
 link_programs() {
-  ln -sf "$(part_dir kubernetes)"/bin/kube{-apiserver,-controller-manager,-scheduler,let,ctl} \
+  local kubernetes=kubernetes
+  [[ $NODE_RUNTIME != dockershim ]] || kubernetes=old-kubernetes
+  ln -sf "$(part_dir "$kubernetes")"/bin/kube{-apiserver,-controller-manager,-scheduler,let,ctl} \
     "$(part_dir etcd)"/bin/* "$(part_dir runc)"/bin/* "$(part_dir device-plugin)"/bin/* "$root/usr/local/bin/"
 }
 

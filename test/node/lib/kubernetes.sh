@@ -2,12 +2,13 @@
 # The two ways to get Kubernetes. Both leave its programs in ./bin.
 
 install_kubernetes() {
-  if command -v micromamba >/dev/null; then kubernetes_from_conda; else kubernetes_from_source; fi
+  if command -v micromamba >/dev/null; then kubernetes_from_conda "$KUBERNETES_VERSION"; else kubernetes_from_source; fi
 }
 
+# kubernetes_from_conda VERSION
 kubernetes_from_conda() {
   micromamba create --yes --quiet --prefix "$PWD/conda" --override-channels --channel conda-forge \
-    kubernetes-{server,node,client}="$KUBERNETES_VERSION"
+    kubernetes-{server,node,client}="$1"
   ln -s conda/bin bin
 }
 

@@ -56,6 +56,9 @@ node_up() {
   for part in "${parts[@]}"; do
     installed "$part" || die "$part is missing from $cache or out of date: run $here/install"
   done
+  for part in $(flavour_parts); do
+    installed "$part" || die "$part is missing from $cache or out of date: run '$here/install --all'"
+  done
   node_down
   mkdir "$state"
   plan_cgroups

@@ -3,6 +3,7 @@ kind: KubeletConfiguration
 cgroupDriver: "@CGROUP_DRIVER@"
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
+staticPodPath: /etc/kubernetes/manifests
 
 # The scheduler learns of the GPUs at the next update, 10 s away by default.
 nodeStatusUpdateFrequency: 2s

@@ -1,0 +1,79 @@
+package e2e
+
+import (
+	"net/http"
+	"reflect"
+	"slices"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+// onEveryRuntime leaves out the one long scenario, whose repetitions ask nothing new of the runtime.
+func onEveryRuntime(more ...scenario) []scenario {
+	long := reflect.ValueOf(everyGPUComesAndGoesTwentyTimes).Pointer()
+	return append(slices.DeleteFunc(onEveryNode(), func(s scenario) bool { return reflect.ValueOf(s).Pointer() == long }), more...)
+}
+
+func TestContainerd16(t *testing.T) {
+	plan{
+		flavour: testnode.Flavour{Cgroup: "v2", Driver: "cgroupfs", Runtime: "containerd-1.6"},
+		shared:  onEveryRuntime(statusNamesContainerd16, kataIsRefusedBeforeAnythingIsReserved),
+	}.run(t)
+}
+
+func TestCrun(t *testing.T) {
+	plan{
+		flavour: testnode.Flavour{Cgroup: "v2", Driver: "systemd", OCI: "crun"},
+		shared:  onEveryRuntime(processesInCrunsSubCgroupAreFound),
+	}.run(t)
+}
+
+func TestDockershim(t *testing.T) {
+	plan{
+		flavour: testnode.Flavour{Cgroup: "v1", Driver: "cgroupfs", Runtime: "dockershim"},
+		shared:  onEveryRuntime(statusNamesDocker, restartedContainerGetsItsGPUsBack),
+	}.run(t)
+}
+
+func statusNamesContainerd16(s *scene) {
+	s.wantText(s.Exec("gpuhotplugctl", "status"), "containerd 1.6.")
+}
+
+func statusNamesDocker(s *scene) {
+	s.wantText(s.Exec("gpuhotplugctl", "status"), "docker "+s.Exec("docker", "version", "--format", "{{.Server.Version}}"))
+}
+
+func processesInCrunsSubCgroupAreFound(s *scene) {
+	c := s.pod("target")
+	s.wantText(s.cgroupOf(c, "devices"), scopeOf(c)+"/container")
+	h := s.hold(c, "hold", device(s.attach(c)[0]))
+	s.wantError(s.Ctl("detach", c.Target()), api.ErrBusy)
+	s.detach(c, "--force")
+	if s.Alive(h.pid) {
+		s.Errorf("process %d still runs", h.pid)
+	}
+	s.wantOnly(c)
+}
+
+// The runtime is Kata's in name only. With the scheduler down, a request that reserved first would fail otherwise.
+func kataIsRefusedBeforeAnythingIsReserved(s *scene) {
+	s.Sh(`ln -s oci-runtime /usr/local/bin/kata-runtime
+		cat >>/etc/containerd/config.toml <<-EOF
+		[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.isolated]
+		runtime_type = 'io.containerd.runc.v2'
+		options = {BinaryName = '/usr/local/bin/kata-runtime'}
+		EOF
+		systemctl restart containerd`)
+	class := map[string]any{"metadata": map[string]string{"name": "isolated"}, "handler": "isolated"}
+	s.must(s.API(http.MethodPost, "/apis/node.k8s.io/v1/runtimeclasses", class, nil))
+	s.AwaitReady()
+	c := s.pod("target", func(pod *corev1.Pod) { pod.Spec.RuntimeClassName = new("isolated") })
+
+	s.stop("kube-scheduler")
+	s.wantError(s.Ctl("attach", c.Target()), api.ErrUnsupported, "Kata Containers", "runtimeClassName")
+	s.wantOnly(c)
+}

@@ -1,0 +1,25 @@
+# shellcheck shell=bash disable=SC2154
+# Installs the parts that only the other flavours need. The demo does without them.
+
+# `go install` refuses this module because of its replace lines, so it is built in a copy of itself.
+install_old_containerd() {
+  local source
+  source=$(go mod download -json "github.com/containerd/containerd@v$OLD_CONTAINERD_VERSION" | jq -er .Dir)
+  cp -r --no-preserve=mode "$source" source
+  rm -rf source/vendor
+  CGO_ENABLED=0 quiet_go -C source build -mod=mod -ldflags '-s -w' -tags no_aufs,no_btrfs,no_devmapper,no_zfs \
+    -o "$PWD/bin/" ./cmd/{containerd,containerd-shim-runc-v2,ctr}
+  rm -rf source
+}
+
+install_old_kubernetes() { kubernetes_from_conda "$OLD_KUBERNETES_VERSION"; }
+
+# Unpacked and not installed: they would replace the machine's own Docker.
+install_docker() { unpack_debs docker.io containerd tini; }
+
+# conda-forge's crun is built without systemd and eBPF.
+install_crun() {
+  unpack_debs crun libyajl2
+  # crun 1.8 stops when it cannot raise its memlock limit, which eBPF has not needed since Linux 5.11.
+  gcc -shared -fPIC -xc -o no-setrlimit.so - <<<'int setrlimit() { return 0; } int setrlimit64() { return 0; }'
+}
