@@ -69,7 +69,8 @@ func (p *pass) attach(ctx context.Context, r request, wants attachments) (api.Re
 	if err := p.failed[r.id]; err != nil {
 		return api.Result{}, err
 	}
-	p.warnings = nil // those so far concern the container's other GPUs
+	ref, _ := p.ref()
+	p.warnings = p.parts.Devices.Warnings(ref) // those so far concern the container's other GPUs
 	result := api.Result{}
 	for _, a := range where(p.mine(), wants.has) {
 		result.Attachments = append(result.Attachments, describe(a))

@@ -17,6 +17,8 @@ type hand struct {
 	// fresh says that the deal is for an attach, and not for GPUs that lost their slave pods.
 	fresh     bool
 	inventory []device.GPU
+	// silent are free devices that do not answer the driver. The device plugin may deal them all the same.
+	silent []string
 
 	// slaves are all that may have been created. dealt are the attachments that got one, as they are to be recorded.
 	slaves []string
@@ -29,6 +31,11 @@ func (h *hand) draw(ctx context.Context, wants attachments) error {
 	free, err := h.pass.freeFor(ctx, wants)
 	if err != nil {
 		return err
+	}
+	if h.fresh {
+		if err := h.setSilentAside(wants, free); err != nil {
+			return err
+		}
 	}
 	open := where(wants, func(a ledger.Attachment) bool { return len(h.pass.suiting(attachments{a}, free)) > 0 })
 	for left := len(free); len(open) > 0; open = slices.DeleteFunc(open, h.dealt.has) {
@@ -55,12 +62,26 @@ func (h *hand) draw(ctx context.Context, wants attachments) error {
 	return nil
 }
 
+// setSilentAside fails only if too few of the free devices answer.
+func (h *hand) setSilentAside(wants attachments, free []string) (failure error) {
+	suiting := h.pass.suiting(wants, free)
+	for _, id := range suiting {
+		if _, err := identify(h.inventory, id); err != nil {
+			h.silent, failure = append(h.silent, id), err
+		}
+	}
+	if len(suiting)-len(h.silent) >= len(wants) {
+		return nil
+	}
+	return failure
+}
+
 // assign gives a slave pod's GPUs to attachments that are still open, if all of them suit.
 func (h *hand) assign(r reserve.Reservation, open attachments) (err error) {
 	dealt := slices.Clip(h.dealt)
 	for _, id := range r.DeviceIDs {
 		i := slices.IndexFunc(open, func(a ledger.Attachment) bool { return !dealt.has(a) && h.pass.suits(a, id) })
-		if i < 0 {
+		if i < 0 || slices.Contains(h.silent, id) {
 			return nil
 		}
 		a := open[i]
@@ -110,7 +131,7 @@ func identify(inventory []device.GPU, id string) (device.GPU, error) {
 	}
 	i := slices.IndexFunc(inventory, func(g device.GPU) bool { return g.Is(id) && len(g.Nodes) > 0 })
 	if i < 0 {
-		return device.GPU{}, api.Errorf(api.ErrUnavailable, "the kubelet dealt GPU %s, which does not answer the driver: check nvidia-smi and dmesg on the node", id)
+		return device.GPU{}, api.Errorf(api.ErrUnavailable, "GPU %s does not answer the driver: check nvidia-smi and dmesg on the node", id)
 	}
 	return inventory[i], nil
 }

@@ -64,6 +64,7 @@ type Devices interface {
 	Nodes(container.Ref, []device.Node) ([]devnode.State, error)
 	MakeNodes(container.Ref, []device.Node) error
 	RemoveNodes(container.Ref, []device.Node) error
+	Warnings(container.Ref) []api.Warning
 }
 
 // Processes are a container's processes. See [container.Host].

@@ -134,7 +134,7 @@ func (p *pass) rehearseContainer(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if c.Privileged {
+	if p.warnings = p.parts.Devices.Warnings(ref); c.Privileged {
 		p.warnNotEnforced("every GPU")
 	}
 	_, _, err = p.inspect(&ledger.Grant{Container: ledger.Container(ref)}, nil)

@@ -15,7 +15,13 @@ import (
 // The world as Driver, Devices and Processes.
 
 func (w *world) Inventory() ([]device.GPU, error) {
-	return ask(w, driver, func() []device.GPU { return w.gpus })
+	return ask(w, driver, func() []device.GPU {
+		gpus := slices.Clone(w.gpus)
+		for i := range w.hung {
+			gpus[i] = device.GPU{GPU: api.GPU{Index: i, Minor: -1}}
+		}
+		return gpus
+	})
 }
 
 func (w *world) Computing([]string) (map[string][]int, error) {
@@ -112,6 +118,8 @@ func (w *world) RemoveNodes(ref container.Ref, nodes []device.Node) error {
 	}
 	return err
 }
+
+func (w *world) Warnings(container.Ref) []api.Warning { return nil }
 
 func (w *world) Locate(id string, _ int) (container.Ref, error) {
 	return ask(w, kernel, func() container.Ref { return w.runOf(id).ref })

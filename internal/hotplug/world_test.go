@@ -43,6 +43,8 @@ type world struct {
 	// scheduling is how long the scheduler takes.
 	scheduling time.Duration
 	draws      int
+	// hung is how many of the first GPUs do not answer the driver, unknown to the device plugin.
+	hung int
 	// oldKubelet does not tell what the device plugin offers.
 	oldKubelet bool
 	// firstDealt is the GPU at which the device plugin starts to look for a free one.

@@ -17,6 +17,8 @@ func TestDevicePluginSettings(t *testing.T) {
 		otherManagersAreNamed,
 		replicasAreCounted,
 		renamedReplicasAreFound,
+		migInTheSingleStrategy,
+		migInTheMixedStrategy,
 	}, flavour: testnode.Flavour{Cgroup: "v2"}}.run(t)
 }
 
@@ -59,7 +61,7 @@ func dryRunChangesNothing(s *scene) {
 	s.Exec("kubectl", "--namespace", testnode.SlaveNamespace, "create", "quota", "none", "--hard", "pods=0")
 	lift := s.untilEnd(func() { s.Exec("kubectl", "--namespace", testnode.SlaveNamespace, "delete", "quota", "none") })
 	s.Await("the quota stops the dry run", func() error {
-		if answer := s.Ctl("attach", c.Target(), "--dry-run"); !errors.Is(answer.Error, api.ErrDenied) {
+		if answer := s.Ctl("attach", c.Target(), "--dry-run"); answer.Error == nil || answer.Error.Kind != api.ErrDenied {
 			return errors.New(answer.String())
 		}
 		return nil

@@ -2,40 +2,24 @@ package e2e
 
 import (
 	"fmt"
-	"net/http"
 	"slices"
-
-	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/test/testnode"
 )
 
-// timeSlice restarts the device plugin with these sharing settings, and waits until the scheduler knows the replicas.
-func (s *scene) timeSlice(settings, resource string, replicas int) (undo func()) {
+// timeSlice restarts the device plugin with two replicas of each GPU, which it is to offer under resource.
+func (s *scene) timeSlice(rename bool, resource string) (undo func()) {
 	s.Helper()
 	const dropIn = "/etc/systemd/system/nvidia-device-plugin.service.d/sharing.conf"
-	const restart = "systemctl daemon-reload; systemctl restart nvidia-device-plugin"
-	s.WriteFile("/etc/sharing.yaml", "version: v1\nsharing:\n  timeSlicing: "+settings+"\n")
-	s.Sh(`mkdir -p "${1%/*}"; printf '[Service]\nEnvironment=CONFIG_FILE=/etc/sharing.yaml\n' >"$1"; `+restart, dropIn)
+	s.WriteFile("/etc/sharing.yaml", fmt.Sprintf("{version: v1, sharing: {timeSlicing: {renameByDefault: %v, resources: [{name: nvidia.com/gpu, replicas: 2}]}}}", rename))
+	s.Sh(`mkdir -p "${1%/*}"; printf '[Service]\nEnvironment=CONFIG_FILE=/etc/sharing.yaml\n' >"$1"`, dropIn)
 	undo = s.untilEnd(func() {
-		s.Sh(`rm "$1"; `+restart, dropIn)
-		s.awaitAllocatable(string(testnode.GPUResource), s.GPUs)
+		s.Exec("rm", dropIn)
+		s.restartPluginAndAwait(map[string]int64{"nvidia.com/gpu": int64(s.GPUs)})
 	})
-	s.awaitAllocatable(resource, replicas)
+	s.restartPluginAndAwait(map[string]int64{resource: int64(2 * s.GPUs)})
 	return undo
-}
-
-func (s *scene) awaitAllocatable(resource string, want int) {
-	s.Helper()
-	s.Await(fmt.Sprintf("the node has %d %s", want, resource), func() error {
-		var node corev1.Node
-		err := s.API(http.MethodGet, "/api/v1/nodes/"+s.Node.Name, nil, &node)
-		if got := node.Status.Allocatable[corev1.ResourceName(resource)]; err == nil && got.Value() != int64(want) {
-			err = fmt.Errorf("it has %v", &got)
-		}
-		return err
-	})
 }
 
 // distinct keeps one attachment for each GPU.
@@ -49,7 +33,7 @@ func distinct(list []api.Attachment) (gpus []api.Attachment) {
 }
 
 func replicasAreCounted(s *scene) {
-	defer s.timeSlice("{resources: [{name: nvidia.com/gpu, replicas: 2}]}", "nvidia.com/gpu", 2*s.GPUs)()
+	defer s.timeSlice(false, "nvidia.com/gpu")()
 	c, other := s.pod("target"), s.pod("other")
 	s.wantError(s.Ctl("attach", c.Target(), "--gpu", "0"), api.ErrUnsupported, "shared")
 	all := s.attach(c, count(2*s.GPUs))
@@ -82,7 +66,7 @@ func replicasAreCounted(s *scene) {
 
 func renamedReplicasAreFound(s *scene) {
 	const shared = "nvidia.com/gpu.shared"
-	defer s.timeSlice("{renameByDefault: true, resources: [{name: nvidia.com/gpu, replicas: 2}]}", shared, 2*s.GPUs)()
+	defer s.timeSlice(true, shared)()
 	c := s.pod("target")
 	got := s.attach(c)
 	if got[0].Resource != shared {
