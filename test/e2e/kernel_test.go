@@ -81,7 +81,7 @@ func (s *scene) cgroupOf(c testnode.Container, controller string) string {
 }
 
 // scopeOf returns the container's unit under the systemd driver.
-func scopeOf(c testnode.Container) string { return "cri-containerd-" + c.ID + ".scope" }
+func scopeOf(c testnode.Container) string { return c.Scope }
 
 func (s *scene) thawed(c testnode.Container) error {
 	file, want := "/cgroup.freeze", "0"

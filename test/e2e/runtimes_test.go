@@ -34,8 +34,8 @@ func TestCrun(t *testing.T) {
 
 func TestDockershim(t *testing.T) {
 	plan{
-		flavour: testnode.Flavour{Cgroup: "v1", Driver: "cgroupfs", Runtime: "dockershim"},
-		shared:  onEveryRuntime(statusNamesDocker, restartedContainerGetsItsGPUsBack),
+		flavour: testnode.Flavour{Cgroup: "v1", Driver: "systemd", Runtime: "dockershim"},
+		shared:  onEveryRuntime(statusNamesDocker, restartedContainerGetsItsGPUsBack, rebuiltLedgerKnowsDockersOwnDevices),
 	}.run(t)
 }
 
@@ -45,6 +45,19 @@ func statusNamesContainerd16(s *scene) {
 
 func statusNamesDocker(s *scene) {
 	s.wantText(s.Exec("gpuhotplugctl", "status"), "docker "+s.Exec("docker", "version", "--format", "{{.Server.Version}}"))
+}
+
+// Without a ledger, only Docker can tell that the control nodes came with the container.
+func rebuiltLedgerKnowsDockersOwnDevices(s *scene) {
+	c := s.pod("target", testnode.WithGPUs(1))
+	own, added := s.ownGPUs(c)[0], s.attach(c)[0]
+	start := s.stop(testnode.Daemon)
+	s.Exec("rm", "/var/lib/gpuhotplug/ledger.json")
+	start()
+	s.AwaitReady()
+	s.Await("the attachment is on record again", func() error { return s.books(added) })
+	s.detach(c)
+	s.wantAccess(c, own)
 }
 
 func processesInCrunsSubCgroupAreFound(s *scene) {

@@ -18,6 +18,8 @@ type Container struct {
 	ID                           string
 	// PID is its first process, as the node and the daemon number it.
 	PID int
+	// Scope is its unit under the systemd driver.
+	Scope string
 }
 
 // Target returns the container's pod as gpuhotplugctl takes it.
@@ -43,6 +45,7 @@ func (n *Node) readBundle(dir string) (Container, bool) {
 	}
 	c := n.layout().identify(dir)
 	c.ID = filepath.Base(dir)
+	c.Scope = n.layout().unit + "-" + c.ID + ".scope"
 	c.PID, _ = strconv.Atoi(string(pid)) // 0 is not alive
 	_, err = os.Stat(n.Path(n.layout().state + "/" + c.ID + "/exec.fifo"))
 	return c, c.Name != "" && err != nil && n.Alive(c.PID)

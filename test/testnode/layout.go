@@ -13,6 +13,8 @@ type layout struct {
 	bundles string
 	// state is the OCI runtime's --root.
 	state string
+	// unit starts the name of a container's scope.
+	unit string
 	// identify names the container of a bundle. It gives a sandbox no name.
 	identify func(bundle string) Container
 }
@@ -20,9 +22,9 @@ type layout struct {
 func (n *Node) layout() layout {
 	const tasks = "/run/containerd/io.containerd.runtime.v2.task/"
 	if n.Runtime == "dockershim" {
-		return layout{tasks + "moby", "/run/docker/runtime-runc/moby", n.identifyByLabels}
+		return layout{tasks + "moby", "/run/docker/runtime-runc/moby", "docker", n.identifyByLabels}
 	}
-	return layout{tasks + "k8s.io", "/run/containerd/runc/k8s.io", identifyByAnnotations}
+	return layout{tasks + "k8s.io", "/run/containerd/runc/k8s.io", "cri-containerd", identifyByAnnotations}
 }
 
 func identifyByAnnotations(bundle string) Container {
