@@ -13,8 +13,8 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
 )
 
-// pinnedScope is the layout of crun 1.23 and later. Its methods pass systemd by, which has no part in this layout
-// but to attach the pin.
+// pinnedScope is the layout of crun 1.23 and later. The tests call grant and revoke, since Allow and Deny
+// would ask the machine's systemd about the scope.
 type pinnedScope struct {
 	Group
 	t *testing.T

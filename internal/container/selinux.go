@@ -21,6 +21,6 @@ func selinuxWarnings(root fs.FS, pid int) []api.Warning {
 	if fields := strings.Split(string(label), ":"); len(fields) > 2 && (fields[2] == "spc_t" || fields[2] == "unconfined_t") {
 		return nil
 	}
-	return []api.Warning{{Code: "selinux", Message: "SELinux is enforcing, and may deny the container the GPU: " +
+	return []api.Warning{{Code: api.WarnSELinux, Message: "SELinux is enforcing, and may deny the container the GPU: " +
 		"if it does, see `ausearch -m avc -ts recent` on the node, and consider `setsebool -P container_use_devices on`"}}
 }

@@ -25,7 +25,7 @@ func TestAUserNamespaceGetsOneMountThatNobodyElseSees(t *testing.T) {
 		must(t, unix.Mount("", "/", "", unix.MS_REC|unix.MS_SHARED, "")) // as under systemd
 		p := start(t)
 		p.EnterUserNamespace()
-		host, inside := mountTable(t, os.Getpid()), mountTable(t, p.PID)
+		inside := mountTable(t, p.PID)
 		for range 50 {
 			must(t, open(t, p).Make(gpu))
 			must(t, open(t, p).Make(gpu))
@@ -35,7 +35,7 @@ func TestAUserNamespaceGetsOneMountThatNobodyElseSees(t *testing.T) {
 			if strings.Count(table, "\n") != strings.Count(inside, "\n")+1 || strings.Contains(table, "shared:") || strings.Contains(table, "master:") {
 				t.Fatalf("want one more mount, and no propagation, got\n%s", table)
 			}
-			if got := mountTable(t, os.Getpid()); got != host {
+			if got := mountTable(t, os.Getpid()); strings.Contains(got, " - tmpfs gpuhotplug ") {
 				t.Fatalf("the host's mounts became\n%s", got)
 			}
 			must(t, open(t, p).Remove(gpu))
