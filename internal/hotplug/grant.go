@@ -84,7 +84,8 @@ func (p *pass) give(ctx context.Context, list attachments) (changed bool, err er
 	grant := p.grantOf(p.target)
 	ref, nodes := container.Ref(grant.Container), union(list.nodes(), list.control())
 	lacking, unusable, err := p.inspect(grant, nodes)
-	rules := giftNodes(lacking, isRule)
+	// A rule whose node is missing is given anew: a crash may have kept it from the container's sub-cgroups.
+	rules := union(giftNodes(lacking, isRule), where(unusable, p.granted))
 	if err != nil || len(rules)+len(unusable) == 0 {
 		return false, err
 	}
