@@ -15,6 +15,7 @@ func TestDevicePluginSettings(t *testing.T) {
 		attachTakesTheNamedGPUs,
 		dryRunChangesNothing,
 		otherManagersAreNamed,
+		pluginThatPassesIndexesIsServed,
 		replicasAreCounted,
 		renamedReplicasAreFound,
 		migInTheSingleStrategy,
@@ -39,6 +40,15 @@ func attachTakesTheNamedGPUs(s *scene) {
 	s.wantError(s.Ctl("attach", other.Target(), "--gpu", "9"), api.ErrNotFound)
 	s.wantOnly(c, gang...)
 	s.detach(c)
+}
+
+func pluginThatPassesIndexesIsServed(s *scene) {
+	const dropIn = "/etc/systemd/system/nvidia-device-plugin.service.d/index.conf"
+	s.Sh(`mkdir -p "${1%/*}"; printf '[Service]\nEnvironment=DEVICE_ID_STRATEGY=index\n' >"$1"`, dropIn)
+	whole := map[string]int64{"nvidia.com/gpu": int64(s.GPUs)}
+	defer s.untilEnd(func() { s.Exec("rm", dropIn); s.restartPluginAndAwait(whole) })()
+	s.restartPluginAndAwait(whole)
+	s.awaitService(s.pod("target"), s.GPUs)
 }
 
 func dryRunChangesNothing(s *scene) {

@@ -19,6 +19,7 @@ func TestDiscovery(t *testing.T) {
 		beforeSetup: daemonStartsBeforeEverything,
 		shared: []scenario{
 			hungGPUIsUnavailable,
+			lostGPUIsUnavailable,
 			missingUVMIsReported,
 			movedRuntimeAndKubeletAreFollowed,
 			setupFindsANameThatIsNotTheHostname,
@@ -74,14 +75,18 @@ func daemonStartsBeforeEverything(s *scene) {
 	s.must(equal("the daemon's PID", []string{s.daemonPID()}, []string{pid}))
 }
 
-func hungGPUIsUnavailable(s *scene) {
+func hungGPUIsUnavailable(s *scene) { brokenGPUIsUnavailable(s, "hang") }
+
+func lostGPUIsUnavailable(s *scene) { brokenGPUIsUnavailable(s, "lost") }
+
+func brokenGPUIsUnavailable(s *scene, fault string) {
 	inState := func(state api.GPUState) (gpus []api.GPUStatus) {
 		var result api.GPUsResult
 		s.must(json.Unmarshal([]byte(s.ctl("gpus").Stdout), &result))
 		return slices.DeleteFunc(result.GPUs, func(g api.GPUStatus) bool { return g.State != state })
 	}
 	c, idle := s.pod("target"), inState(api.GPUFree)
-	mend := s.tellDriver("faults", "* "+idle[0].UUID+" hang")
+	mend := s.tellDriver("faults", "* "+idle[0].UUID+" "+fault)
 	if got := inState(api.GPUUnavailable); len(got) != 1 || got[0].Index != idle[0].Index {
 		s.Fatalf("got %+v unavailable, want GPU %d", got, idle[0].Index)
 	}

@@ -25,6 +25,19 @@ func TestContainerd16(t *testing.T) {
 	}.run(t)
 }
 
+func TestHybrid(t *testing.T) {
+	for _, driver := range []string{"systemd", "cgroupfs"} {
+		t.Run(driver, plan{
+			flavour: testnode.Flavour{Cgroup: "v1", Hybrid: true, Driver: driver},
+			shared:  []scenario{nodeIsHybrid, attachOpensExactlyTheNamedGPUs, ownGPUIsKept, accessSurvivesDaemonReload},
+		}.run)
+	}
+}
+
+func nodeIsHybrid(s *scene) {
+	s.wantText(s.Exec("cat", "/sys/fs/cgroup/unified/system.slice/gpuhotplugd.service/cgroup.procs"), s.daemonPID())
+}
+
 func TestCrun(t *testing.T) {
 	plan{
 		flavour: testnode.Flavour{Cgroup: "v2", Driver: "systemd", OCI: "crun"},

@@ -27,6 +27,8 @@ type Flavour struct {
 	Runtime string // containerd, containerd-1.6 or dockershim
 	OCI     string // runc or crun
 	GPUs    int
+	// Hybrid mounts cgroup v2, without controllers, beside v1.
+	Hybrid bool
 }
 
 // Node is a running node, as one test sees it.
@@ -137,8 +139,12 @@ func (m *machine) removeAfter(t testing.TB) {
 
 func (m *machine) script(args ...string) *exec.Cmd {
 	cmd := exec.Command(filepath.Join(m.Checkout, "test/node/node"), args...)
+	cgroup := m.Cgroup
+	if m.Hybrid {
+		cgroup = "hybrid"
+	}
 	cmd.Env = append(os.Environ(),
-		"NODE_NAME="+m.Name, "NODE_CGROUP="+m.Cgroup, "NODE_DRIVER="+m.Driver, "NODE_GPUS="+strconv.Itoa(m.GPUs),
+		"NODE_NAME="+m.Name, "NODE_CGROUP="+cgroup, "NODE_DRIVER="+m.Driver, "NODE_GPUS="+strconv.Itoa(m.GPUs),
 		"NODE_RUNTIME="+m.Runtime, "NODE_OCI="+m.OCI)
 	return cmd
 }

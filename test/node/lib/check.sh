@@ -7,7 +7,7 @@ check_sudo() {
 }
 
 check_settings() {
-  [[ $NODE_CGROUP =~ ^v[12]$ ]] || die "NODE_CGROUP=$NODE_CGROUP: use v2 or v1"
+  [[ $NODE_CGROUP =~ ^(v[12]|hybrid)$ ]] || die "NODE_CGROUP=$NODE_CGROUP: use v2, v1 or hybrid"
   [[ $NODE_DRIVER =~ ^(systemd|cgroupfs)$ ]] || die "NODE_DRIVER=$NODE_DRIVER: use systemd or cgroupfs"
   [[ $NODE_RUNTIME =~ ^(containerd|containerd-1\.6|dockershim)$ ]] ||
     die "NODE_RUNTIME=$NODE_RUNTIME: use containerd, containerd-1.6 or dockershim"
@@ -34,10 +34,11 @@ check_overlay() {
 
 check_cgroups() {
   local controller dir
-  if [[ $NODE_CGROUP == v2 ]]; then
+  if [[ $NODE_CGROUP != v1 ]]; then
     [[ -n $(cgroup_mount '') ]] ||
       die "cgroup v2 is not mounted: boot with systemd.unified_cgroup_hierarchy=1, or set NODE_CGROUP=v1"
-  else
+  fi
+  if [[ $NODE_CGROUP != v2 ]]; then
     for controller in cpu cpuacct cpuset devices freezer memory pids name=systemd; do
       [[ -n $(cgroup_mount "$controller") ]] ||
         die "cgroup v1 has no $controller hierarchy: boot with systemd.unified_cgroup_hierarchy=0, or set NODE_CGROUP=v2"
