@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -57,7 +58,7 @@ func (g Group) Allow(ctx context.Context, devices []device.Number) error {
 func (g Group) grant(ctx context.Context, devices []device.Number) error {
 	if !g.h.V2 {
 		// A v1 cgroup copies its parent's list when it is made. After that only denials reach it.
-		return g.walk(func(below Group) error { return cmp.Or(ctx.Err(), below.editList(devices, nil)) })
+		return g.walk(func(below Group, _ *os.File) error { return cmp.Or(ctx.Err(), below.editList(devices, nil)) })
 	}
 	for _, level := range g.levels() {
 		if err := level.editPrograms(devices, nil); err != nil {

@@ -90,12 +90,7 @@ func (d *Dev) classify(thread string) error {
 	if d.hosts = hostDev.Dev == d.filesystem; d.hosts {
 		return nil
 	}
-	hostMounts, err := os.Open("/proc/self/mountinfo")
-	if err != nil {
-		return err
-	}
-	defer hostMounts.Close()
-	onHost, err := mountsOf(d.filesystem, hostMounts)
+	onHost, err := mountedOnHost(d.filesystem)
 	if err != nil {
 		return err
 	}
@@ -107,7 +102,7 @@ func (d *Dev) classify(thread string) error {
 		return err
 	}
 	isDev := func(m *mountinfo.Info) bool { return m.Mountpoint == "/dev" && m.FSType == "tmpfs" }
-	if !slices.ContainsFunc(inside, isDev) || len(onHost) > 0 {
+	if !slices.ContainsFunc(inside, isDev) || onHost {
 		return api.Errorf(api.ErrUnsupported, "the container's /dev is not a tmpfs of its own: remove the volume that is mounted at /dev, and run the pod with runc or crun")
 	}
 	if d.namespace, err = namespaceToBindIn(thread); err != nil {
@@ -127,6 +122,16 @@ func (d *Dev) refuseNodev(dir *os.File, name string) error {
 		return api.Errorf(api.ErrUnsupported, "the container's %s is mounted nodev, so no device in it would open: restart the container", name)
 	}
 	return nil
+}
+
+func mountedOnHost(filesystem uint64) (bool, error) {
+	table, err := os.Open("/proc/self/mountinfo")
+	if err != nil {
+		return false, err
+	}
+	defer table.Close()
+	mounts, err := mountsOf(filesystem, table)
+	return len(mounts) > 0, err
 }
 
 func mountsOf(filesystem uint64, table *os.File) ([]*mountinfo.Info, error) {

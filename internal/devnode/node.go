@@ -131,8 +131,16 @@ func (d *Dev) open(folder *entry, node device.Node) (*entry, State, error) {
 		return found, Absent, nil
 	}
 	if found.filesystem() != d.filesystem {
-		if ours, err := d.boundByUs(found); !ours {
-			return found, Bound, err
+		ours, err := d.boundByUs(found)
+		if err != nil {
+			return found, Absent, err
+		}
+		if !ours {
+			// A container that mounts one of its own nodes there does not make that one it was started with.
+			if hosts, err := mountedOnHost(found.filesystem()); !hosts {
+				return found, Usable, err
+			}
+			return found, Bound, nil
 		}
 	}
 	if d.restricts(found, mode) || d.restricts(folder, folderMode(node)) {

@@ -133,6 +133,16 @@ func TestWhatTheContainerPutThereIsLeftAlone(t *testing.T) {
 	}
 }
 
+func TestANodeThatTheContainerMountsIsNotOneThatItWasStartedWith(t *testing.T) {
+	p := start(t)
+	must(t, open(t, p).Make(gpu))
+	must(t, os.Mkdir(p.Path("/dev/own"), 0o700))
+	p.Do("mount", "tmpfs", "/dev/own", "tmpfs", 0)
+	must(t, mknod(p.Path("/dev/own/node"), unix.S_IFCHR|0o666, gpu.Minor))
+	p.Do("mount", "/dev/own/node", gpu.Path, "none", unix.MS_BIND)
+	wantState(t, open(t, p), devnode.Usable)
+}
+
 func TestANodeThatIsBoundInKeepsItsMode(t *testing.T) {
 	root := t.TempDir()
 	p := testenv.StartPuppet(t, root)

@@ -66,8 +66,8 @@ func (h Host) Find() (Kubelet, error) {
 		if err != nil || !isKubelet(h.executable(pid)) {
 			continue
 		}
-		p, err := h.inspect(pid)
-		if err != nil || !p.native || p.inPod {
+		p, err := h.inspect(pid, true)
+		if err != nil {
 			continue
 		}
 		k, err := h.describe(p)
@@ -85,8 +85,8 @@ func (h Host) Find() (Kubelet, error) {
 }
 
 func (h Host) findAt(dir string) (Kubelet, error) {
-	p, err := h.inspect(h.serverOf(podResources(dir)))
-	if err != nil || p.inPod {
+	p, err := h.inspect(h.serverOf(podResources(dir)), false)
+	if err != nil {
 		return Kubelet{}, api.Errorf(api.ErrUnavailable, "waiting for the kubelet: start it, or set kubelet_dir in the config file to the folder that holds its pod-resources/kubelet.sock")
 	}
 	k, err := h.describe(p)

@@ -2,6 +2,7 @@ package discover
 
 import (
 	"os"
+	"syscall"
 	"testing"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -167,4 +168,16 @@ func TestAFollowerKeepsToTheLastKubelet(t *testing.T) {
 	s.write("kubelet.json", `{"kubeletDir": "/k`)
 	f = Follow(s.Host, file)
 	look(false, Paths{"/given.sock", defaultDir})
+}
+
+// A FIFO stands for a file of /proc whose process holds the lock on its own memory.
+func TestAnImpostorCannotKeepTheSearchWaiting(t *testing.T) {
+	for file, text := range map[string]string{"cgroup": "0::/kubepods.slice/x\n", "status": "Name:\tx\nUid:\t1000\t1000\t1000\t1000\n"} {
+		s := newStage(t)
+		s.run(2, "/tmp/kubelet")
+		s.write("/proc/2/"+file, text)
+		testenv.Must(t, syscall.Mkfifo(s.vacant("/proc/2/cmdline"), 0o600))
+		s.kubelet(defaultDir, "/usr/bin/kubelet")
+		s.wantFound(defaultCRISocket, defaultDir, "")
+	}
 }

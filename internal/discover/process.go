@@ -25,7 +25,6 @@ type process struct {
 	args, env  []string
 	// native says that it runs as the host's root on the host's files, which no tenant can arrange.
 	native bool
-	inPod  bool
 }
 
 func (h Host) proc(pid int, name string) string { return h.path("proc", strconv.Itoa(pid), name) }
@@ -54,12 +53,18 @@ func (h Host) started(pid int) string {
 	return fields[19]
 }
 
-func (h Host) inspect(pid int) (process, error) {
+// inspect fails for a process in a pod, and with nativeOnly for any that is not native. It does so before it reads
+// the process's memory or its root folder, on either of which a tenant can keep it waiting.
+func (h Host) inspect(pid int, nativeOnly bool) (process, error) {
 	p := process{pid: pid, started: h.started(pid)}
+	if strings.Contains(h.text(pid, "cgroup"), "kubepods") && !strings.Contains(h.text(1, "cgroup"), "kubepods") {
+		return process{}, errors.New("the process is in a pod")
+	}
+	if p.native = strings.Contains(h.text(pid, "status"), "\nUid:\t0\t0\t0\t0\n") && h.sharesWithInit(pid); nativeOnly && !p.native {
+		return process{}, errors.New("the process is not the host's root")
+	}
 	p.executable, p.cwd = h.executable(pid), h.link(pid, "cwd")
 	p.args, p.env = strings.Split(h.text(pid, "cmdline"), "\x00"), strings.Split(h.text(pid, "environ"), "\x00")
-	p.native = strings.Contains(h.text(pid, "status"), "\nUid:\t0\t0\t0\t0\n") && h.sharesWithInit(pid)
-	p.inPod = strings.Contains(h.text(pid, "cgroup"), "kubepods") && !strings.Contains(h.text(1, "cgroup"), "kubepods")
 	if p.started == "" || p.started != h.started(pid) {
 		return process{}, errors.New("the process has ended")
 	}
@@ -68,10 +73,12 @@ func (h Host) inspect(pid int) (process, error) {
 
 // sharesWithInit compares root folders and not mount namespaces, since a unit may have one of its own.
 func (h Host) sharesWithInit(pid int) bool {
+	if h.link(pid, "ns/user") != h.link(1, "ns/user") || h.link(pid, "ns/pid") != h.link(1, "ns/pid") {
+		return false
+	}
 	root, err := os.Stat(h.proc(pid, "root"))
 	initRoot, initErr := os.Stat(h.proc(1, "root"))
-	return err == nil && initErr == nil && os.SameFile(root, initRoot) &&
-		h.link(pid, "ns/user") == h.link(1, "ns/user") && h.link(pid, "ns/pid") == h.link(1, "ns/pid")
+	return err == nil && initErr == nil && os.SameFile(root, initRoot)
 }
 
 // serverOf returns the PID that listens on a socket, or 0. The kernel answers, so a server that hangs counts.

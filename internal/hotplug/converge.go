@@ -33,6 +33,7 @@ type pass struct {
 	slaves   map[string]reserve.Slave // nil when they are not known
 	stopped  error                    // why the container cannot be given anything, if so
 	dealt    attachments              // reserved just now, so that the kubelet need not be asked again
+	blind    bool                     // the search for holders has failed
 	restored bool                     // missing access is expected, and no sign of drift
 
 	// What came of it.

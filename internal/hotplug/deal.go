@@ -43,7 +43,7 @@ func (p *pass) checkContainer() error {
 // reserveAgain reserves the very GPUs whose slave pods were lost, while the container wants or holds them.
 func (p *pass) reserveAgain(ctx context.Context) error {
 	lost := where(p.mine(ledger.Attached, ledger.Revoking), func(a ledger.Attachment) bool {
-		return !reserved(a) && a.Leave.Reason != ledger.Taken && (a.Leave.Reason != ledger.Reclaimed || outlived(a))
+		return !reserved(a) && a.Leave.Reason != ledger.Taken && (a.Leave.Reason != ledger.Reclaimed || outlived(a) || p.blind)
 	})
 	if len(lost) == 0 {
 		p.note.nextDeal, p.note.dealDelay = time.Time{}, 0

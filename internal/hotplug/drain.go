@@ -20,10 +20,10 @@ func (p *pass) drain(context.Context) error {
 		return nil
 	}
 	sought, err := p.seek(leaving)
-	if err != nil {
-		return err
+	if err == nil {
+		p.holders, err = p.findHolders(sought)
 	}
-	if p.holders, err = p.findHolders(sought); err != nil {
+	if p.blind = err != nil; p.blind {
 		return err
 	}
 	held := where(leaving, func(a ledger.Attachment) bool { return len(holdersOf(a, p.holders)) > 0 })

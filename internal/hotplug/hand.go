@@ -28,14 +28,9 @@ type hand struct {
 // draw reserves until each of wants has a GPU that suits it. The device plugin picks the GPUs,
 // so those that do not suit are kept out of its way until the end.
 func (h *hand) draw(ctx context.Context, wants attachments) error {
-	free, err := h.pass.freeFor(ctx, wants)
+	free, err := h.survey(ctx, wants)
 	if err != nil {
 		return err
-	}
-	if h.fresh {
-		if err := h.setSilentAside(wants, free); err != nil {
-			return err
-		}
 	}
 	open := where(wants, func(a ledger.Attachment) bool { return len(h.pass.suiting(attachments{a}, free)) > 0 })
 	for left := len(free); len(open) > 0; open = slices.DeleteFunc(open, h.dealt.has) {
@@ -43,7 +38,8 @@ func (h *hand) draw(ctx context.Context, wants attachments) error {
 			break
 		}
 		pods, gpusEach := len(open), 1
-		if h.claim.Gang != "" && wants[0].GPU.UUID == "" { // the plugin would not deal a given set at once
+		// The plugin cannot be told to deal a given set at once, or to leave a GPU out.
+		if h.claim.Gang != "" && wants[0].GPU.UUID == "" && len(h.silent) == 0 {
 			pods, gpusEach = 1, len(open)
 		}
 		drawn, err := h.pass.parts.Pool.Reserve(ctx, h.claim, pods, gpusEach)
@@ -62,8 +58,11 @@ func (h *hand) draw(ctx context.Context, wants attachments) error {
 	return nil
 }
 
-// setSilentAside fails only if too few of the free devices answer.
-func (h *hand) setSilentAside(wants attachments, free []string) (failure error) {
+// survey returns the free devices. For an attach it notes those that do not answer, and fails if too few do.
+func (h *hand) survey(ctx context.Context, wants attachments) (free []string, failure error) {
+	if free, failure = h.pass.freeFor(ctx, wants); failure != nil || !h.fresh {
+		return free, failure
+	}
 	suiting := h.pass.suiting(wants, free)
 	for _, id := range suiting {
 		if _, err := identify(h.inventory, id); err != nil {
@@ -71,9 +70,9 @@ func (h *hand) setSilentAside(wants attachments, free []string) (failure error) 
 		}
 	}
 	if len(suiting)-len(h.silent) >= len(wants) {
-		return nil
+		return free, nil
 	}
-	return failure
+	return free, failure
 }
 
 // assign gives a slave pod's GPUs to attachments that are still open, if all of them suit.

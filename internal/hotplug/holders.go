@@ -32,7 +32,9 @@ func (p *pass) seek(list attachments) ([]container.Sought, error) {
 	var sought []container.Sought
 	var uuids []string
 	for _, a := range list {
-		nodes, err := p.enforced(a, p.departing(a, list))
+		// Whoever has only the parent of a MIG device open may be using its sibling, even one that waits for a slave pod.
+		siblings := where(p.mine(ledger.Attached), func(b ledger.Attachment) bool { return b.GPU.UUID != a.GPU.UUID && !list.has(b) }).nodes()
+		nodes, err := p.enforced(a, where(p.departing(a, list), func(n device.Node) bool { return !slices.Contains(siblings, n) }))
 		if err != nil {
 			return nil, err
 		}

@@ -102,14 +102,14 @@ func (m *Manager) rehearse(ctx context.Context, req api.AttachRequest) (api.Resu
 	if err != nil {
 		return api.Result{}, err
 	}
-	gpusEach := 1
+	h, gpusEach := &hand{pass: p, fresh: true}, 1
 	if req.Gang && req.GPUs == nil {
 		gpusEach = len(wants)
 	}
 	for _, check := range []func() error{
 		func() error { return p.rehearseContainer(ctx) },
-		func() error { _, err := m.parts.Driver.Inventory(); return err },
-		func() error { _, err := m.freeFor(ctx, wants); return err },
+		func() (err error) { h.inventory, err = m.parts.Driver.Inventory(); return err },
+		func() error { _, err := h.survey(ctx, wants); return err },
 		func() error { return m.parts.Pool.Rehearse(ctx, claimFor(wants[0], *p.pod), gpusEach) },
 	} {
 		if err := check(); err != nil {

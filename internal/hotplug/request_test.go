@@ -86,10 +86,13 @@ func TestAGPUThatDoesNotAnswerBlocksNoOther(t *testing.T) {
 	d := newDaemon(t)
 	d.hung = 2
 	c := d.createPod(pod{name: "nb"}).target("main")
-	_, err := d.m.Attach(t.Context(), attachTo(c, 3, false))
-	wantError(t, err, api.ErrUnavailable, "does not answer the driver")
-	if got := d.attach(c, 2, false); got[0].GPU.Index+got[1].GPU.Index != 5 || len(d.slaves) != 2 {
-		t.Fatalf("got %+v and %d slave pods, want GPUs 2 and 3", got, len(d.slaves))
+	tooMany := attachTo(c, 3, false)
+	for _, tooMany.DryRun = range []bool{false, true} {
+		_, err := d.m.Attach(t.Context(), tooMany)
+		wantError(t, err, api.ErrUnavailable, "does not answer the driver")
+	}
+	if got := d.attach(c, 2, true); got[0].GPU.Index+got[1].GPU.Index != 5 || len(d.free()) != 2 {
+		t.Fatalf("got %+v with %d left free, want GPUs 2 and 3", got, len(d.free()))
 	}
 }
 

@@ -136,6 +136,11 @@ func TestTheSlavePod(t *testing.T) {
 		s.wait(2 * time.Minute)
 		s.expect("the GPU is reserved again", func() bool { return s.held() && s.slaveOf(s.gpu) != nil && s.slaveOf(s.gpu).Evicted.IsZero() })
 	})
+	running(t, "is evicted while the container cannot be searched", func(_ *testing.T, s scene) {
+		s.happens(func() { s.hold(s.c, s.gpu, proc{}); s.unsearchable = true; s.evict(s.slaveOf(s.gpu)) })
+		s.wait(2 * time.Minute)
+		s.expect("the GPU is reserved again", func() bool { return s.held() && s.slaveOf(s.gpu) != nil && s.slaveOf(s.gpu).Evicted.IsZero() })
+	})
 	running(t, "is force-deleted while the driver is down", func(_ *testing.T, s scene) {
 		s.happens(func() { s.down[driver] = true; s.forceDelete(s.slaveOf(s.gpu)) })
 		s.expect("the GPU is reserved again", s.open)

@@ -29,11 +29,12 @@ func (m *Manager) freeFor(ctx context.Context, wants attachments) ([]string, err
 		}
 	}
 	free := unallocated(offered, books)
-	switch n := len(m.suiting(wants, free)); {
+	suiting := m.suiting(wants, free)
+	switch n := len(suiting); {
 	case n >= len(wants) || wants[0].Phase != ledger.Reserving:
 		return free, nil
 	case wants[0].GPU.UUID != "":
-		taken := where(wants, func(a ledger.Attachment) bool { return len(m.suiting(attachments{a}, free)) == 0 })[0].GPU
+		taken := where(wants, func(a ledger.Attachment) bool { return !slices.ContainsFunc(suiting, a.GPU.Is) })[0].GPU
 		return nil, api.Errorf(api.ErrInsufficient, "GPU %d (%s) is not free (%s): choose another, or free it", taken.Index, taken.UUID, m.owners(where(offered, taken.Is), books))
 	case n == len(offered):
 		return nil, api.Errorf(api.ErrInsufficient, "asked for %d, but this node has only %d healthy GPUs: ask for fewer", len(wants), n)

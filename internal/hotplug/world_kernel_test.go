@@ -151,12 +151,20 @@ func (w *world) holding(ref container.Ref, gpus []container.Sought) []*proc {
 }
 
 func (w *world) Holders(ref container.Ref, gpus []container.Sought) ([]api.Process, error) {
-	return ask(w, kernel, func() (holders []api.Process) {
+	var holders []api.Process
+	err := w.call(kernel, func() error {
+		if w.unsearchable {
+			return api.Errorf(api.ErrUnavailable, "the pod is too large")
+		}
 		for _, p := range w.holding(ref, gpus) {
 			holders = append(holders, api.Process{PID: p.pid, Command: "python", GPU: p.gpu.UUID, Foreign: p.beside || p.run.ref != ref})
 		}
-		return holders
+		return nil
 	})
+	if err != nil {
+		return nil, err
+	}
+	return holders, nil
 }
 
 func (w *world) Signal(ref container.Ref, gpus []container.Sought, sig syscall.Signal) error {

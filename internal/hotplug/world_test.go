@@ -43,6 +43,8 @@ type world struct {
 	// scheduling is how long the scheduler takes.
 	scheduling time.Duration
 	draws      int
+	// unsearchable makes every search for holders fail.
+	unsearchable bool
 	// hung is how many of the first GPUs do not answer the driver, unknown to the device plugin.
 	hung int
 	// oldKubelet does not tell what the device plugin offers.

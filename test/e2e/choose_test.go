@@ -20,6 +20,7 @@ func TestDevicePluginSettings(t *testing.T) {
 		renamedReplicasAreFound,
 		migInTheSingleStrategy,
 		migInTheMixedStrategy,
+		migSiblingOutlivesALostInstance,
 	}, flavour: testnode.Flavour{Cgroup: "v2"}}.run(t)
 }
 

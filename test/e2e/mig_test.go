@@ -50,6 +50,31 @@ func migInTheSingleStrategy(s *scene) {
 	s.wantMIG(c, layout)
 }
 
+func migSiblingOutlivesALostInstance(s *scene) {
+	defer s.splitIntoMIG("mixed")()
+	layout, c := s.migLayout("mixed"), s.pod("target")
+	both := s.attach(c, "--resource", "nvidia.com/mig-1g.10gb", count(2))
+	h := s.hold(c, "hold", device(both[0])) // the parent, which both share
+
+	start := s.stop(testnode.Daemon)
+	s.Exec("rm", "/var/lib/gpuhotplug/ledger.json")
+	start()
+	s.Await("the ledger is rebuilt", func() error { return s.books(both...) })
+	s.wantMIG(c, layout, both...)
+
+	// With the node cordoned, the second instance stays without a slave pod while the first is taken by force.
+	uncordon := s.cordon()
+	s.ForceDeletePod(testnode.SlaveNamespace, both[1].SlavePod)
+	s.awaitEvent(c, "GPUReservationLost", both[1].GPU.UUID)
+	s.detach(c, "--gpu", both[0].GPU.UUID, "--force", "--grace", "0s")
+	s.wantAlive(h)
+	uncordon()
+	s.awaitEvent(c, "GPURestored", both[1].GPU.UUID)
+	s.wantMIG(c, layout, both[1])
+	s.detach(c, "--force")
+	s.wantEnded(h)
+}
+
 func migInTheMixedStrategy(s *scene) {
 	defer s.splitIntoMIG("mixed")()
 	const small = "nvidia.com/mig-1g.10gb"
