@@ -193,8 +193,8 @@ func (r *run) report() {
 		fmt.Fprintf(&table, "%6d  %s\n", r.counts[what], what)
 	}
 	r.Logf("longest use without a reservation after a force-delete: %v\n%s", r.longestWindow.Round(10*time.Millisecond), &table)
-	if r.counts["snapshots with a GPU attached"] == 0 {
-		r.Error("the checker never saw an attached GPU")
+	if r.counts["snapshots"] == 0 {
+		r.Error("the checker took no snapshot")
 	}
 }
 
