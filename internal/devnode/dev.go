@@ -8,7 +8,6 @@ package devnode
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"slices"
 	"strconv"
@@ -124,25 +123,6 @@ func (d *Dev) refuseNodev(dir *os.File, name string) error {
 	return nil
 }
 
-func mountedOnHost(filesystem uint64) (bool, error) {
-	table, err := os.Open("/proc/self/mountinfo")
-	if err != nil {
-		return false, err
-	}
-	defer table.Close()
-	mounts, err := mountsOf(filesystem, table)
-	return len(mounts) > 0, err
-}
-
-func mountsOf(filesystem uint64, table *os.File) ([]*mountinfo.Info, error) {
-	if _, err := table.Seek(0, io.SeekStart); err != nil {
-		return nil, err
-	}
-	return mountinfo.GetMountsFromReader(table, func(m *mountinfo.Info) (skip, stop bool) {
-		return unix.Mkdev(uint32(m.Major), uint32(m.Minor)) != filesystem, false
-	})
-}
-
 // entry is a handle to a file, and what the file was when it was found.
 type entry struct {
 	*os.File
@@ -156,7 +136,7 @@ func openEntry(dir *os.File, name string) (*entry, error) {
 		return nil, err
 	}
 	e := &entry{File: os.NewFile(uintptr(fd), name)}
-	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE|unix.STATX_MODE|unix.STATX_SIZE, &e.stat); err != nil {
+	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE|unix.STATX_MODE|unix.STATX_SIZE|unix.STATX_MNT_ID, &e.stat); err != nil {
 		e.Close()
 		return nil, err
 	}

@@ -137,7 +137,7 @@ func (d *Dev) open(folder *entry, node device.Node) (*entry, State, error) {
 		}
 		if !ours {
 			// A container that mounts one of its own nodes there does not make that one it was started with.
-			if hosts, err := mountedOnHost(found.filesystem()); !hosts {
+			if hosts, err := d.comesFromHost(found); !hosts {
 				return found, Usable, err
 			}
 			return found, Bound, nil

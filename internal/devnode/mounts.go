@@ -1,0 +1,45 @@
+package devnode
+
+import (
+	"io"
+	"os"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+)
+
+// comesFromHost reports whether e is on a filesystem that the host has mounted too. It goes by e's mount where
+// the kernel tells that (Linux 5.8), since on overlayfs and btrfs a file's st_dev is not its filesystem's.
+func (d *Dev) comesFromHost(e *entry) (bool, error) {
+	if d.hosts || e.stat.Mask&unix.STATX_MNT_ID == 0 {
+		return mountedOnHost(e.filesystem())
+	}
+	mounts, err := mountsWhere(d.mounts, func(m *mountinfo.Info) bool { return uint64(m.ID) == e.stat.Mnt_id })
+	if len(mounts) == 0 {
+		return false, err
+	}
+	return mountedOnHost(filesystemOf(mounts[0]))
+}
+
+func mountedOnHost(filesystem uint64) (bool, error) {
+	table, err := os.Open("/proc/self/mountinfo")
+	if err != nil {
+		return false, err
+	}
+	defer table.Close()
+	mounts, err := mountsOf(filesystem, table)
+	return len(mounts) > 0, err
+}
+
+func mountsOf(filesystem uint64, table *os.File) ([]*mountinfo.Info, error) {
+	return mountsWhere(table, func(m *mountinfo.Info) bool { return filesystemOf(m) == filesystem })
+}
+
+func mountsWhere(table *os.File, keep func(*mountinfo.Info) bool) ([]*mountinfo.Info, error) {
+	if _, err := table.Seek(0, io.SeekStart); err != nil {
+		return nil, err
+	}
+	return mountinfo.GetMountsFromReader(table, func(m *mountinfo.Info) (skip, stop bool) { return !keep(m), false })
+}
+
+func filesystemOf(m *mountinfo.Info) uint64 { return unix.Mkdev(uint32(m.Major), uint32(m.Minor)) }
