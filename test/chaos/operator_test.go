@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -34,7 +35,9 @@ func (r *run) ctl(args []string) {
 		return
 	}
 	r.count(args[0] + ": " + string(answer.Error.Kind))
-	if !slices.Contains([]api.Kind{api.ErrInvalid, api.ErrNotFound, api.ErrInsufficient, api.ErrBusy, api.ErrUnavailable}, answer.Error.Kind) {
+	// The fault that removes device nodes can strike in the middle of an attach.
+	nodeRemoved := answer.Error.Kind == api.ErrUnsupported && strings.HasPrefix(answer.Error.Message, "/dev/nvidia")
+	if !nodeRemoved && !slices.Contains([]api.Kind{api.ErrInvalid, api.ErrNotFound, api.ErrInsufficient, api.ErrBusy, api.ErrUnavailable}, answer.Error.Kind) {
 		r.Errorf("%q: %v", args, answer.Output)
 	}
 }
