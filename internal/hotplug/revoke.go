@@ -83,7 +83,7 @@ func explain(reason ledger.Reason) string {
 	case ledger.Undone:
 		return "its attach could not be finished"
 	case ledger.PodEnded:
-		return "the container has ended for good"
+		return "the pod has ended, or the container will not run again"
 	case ledger.Reclaimed:
 		return "its slave pod was evicted"
 	case ledger.Taken:

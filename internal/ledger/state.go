@@ -127,7 +127,7 @@ type Receipt struct {
 	// Digest stands for the method and its params.
 	Digest string    `json:"digest"`
 	At     time.Time `json:"at"`
-	// Attachments are those that it concerned, as they were then and without their nodes.
+	// Attachments are those that it concerned, as they were then, without their nodes and Leave.
 	Attachments []Attachment `json:"attachments,omitempty"`
 }
 
