@@ -27,6 +27,7 @@ func TestAttachRefuses(t *testing.T) {
 	d.createPod(pod{name: "job", own: d.gpus[2:]})
 	d.createPod(pod{name: "two", containers: []string{"main", "side"}})
 	d.createPod(pod{name: "going", terminating: true})
+	d.stop(d.createPod(pod{name: "done", done: []string{"main"}}).target("main"))
 	d.stop(d.createPod(pod{name: "crashed"}).target("main"))
 	before := d.list()
 	for _, tc := range []struct {
@@ -53,6 +54,7 @@ func TestAttachRefuses(t *testing.T) {
 		{api.AttachRequest{Pod: "nb", PodUID: "stale"}, api.ErrNotFound, "another pod has its name"},
 		{api.AttachRequest{Pod: "two", Container: "third"}, api.ErrNotFound, "choose one of main, side"},
 		{api.AttachRequest{Pod: "going"}, api.ErrNotFound, "being deleted"},
+		{api.AttachRequest{Pod: "done"}, api.ErrNotFound, "will not run again"},
 		{api.AttachRequest{Pod: "crashed"}, api.ErrNotFound, "is not running"},
 		{api.AttachRequest{Pod: "nb", Count: new(2)}, api.ErrInsufficient, "1 of this node's 4 GPUs are free (ml/job has 2, ml/nb has hot-plugged 1)"},
 	} {

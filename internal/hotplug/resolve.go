@@ -48,5 +48,8 @@ func (m *Manager) resolve(ctx context.Context, req api.AttachRequest) (target.Ta
 	default:
 		err = invalid("pod %s/%s has several containers (%s): choose one with -c, or with \"container\" on the socket", req.Namespace, req.Pod, strings.Join(pod.Containers, ", "))
 	}
+	if err == nil && slices.Contains(pod.Done, t.Container) {
+		err = api.Errorf(api.ErrNotFound, "container %q of pod %s/%s has ended, and will not run again: attach to a running one", t.Container, req.Namespace, req.Pod)
+	}
 	return t, pod, err
 }
