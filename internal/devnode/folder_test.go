@@ -3,8 +3,6 @@ package devnode_test
 import (
 	"os"
 	"path/filepath"
-	"sync"
-	"sync/atomic"
 	"syscall"
 	"testing"
 
@@ -111,22 +109,10 @@ func TestANodevFolderIsRefused(t *testing.T) {
 func TestASwapOfTheFolderChangesNothingOutside(t *testing.T) {
 	p := start(t)
 	dev, outside := open(t, p), filepath.Dir(bait(t))
-	path, spare := p.Path(caps), p.Path("/dev/spare")
+	path := p.Path(caps)
 	defer unix.Umask(unix.Umask(0o077))
-	var done atomic.Bool
-	var swaps atomic.Int64
-	var tenant sync.WaitGroup
-	defer tenant.Wait()
-	defer done.Store(true)
-	tenant.Go(func() {
-		for !done.Load() {
-			_ = os.Symlink(outside, spare)
-			if unix.Renameat2(unix.AT_FDCWD, spare, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
-				swaps.Add(1)
-			}
-			_ = os.RemoveAll(spare)
-		}
-	})
+	swaps, stop := keepSwapping(path, p.Path("/dev/spare"), outside)
+	defer stop()
 	for made, refused := 0, 0; made < 2000 || refused < 100 || swaps.Load() < 500; {
 		if err := dev.Make(capA); err == nil {
 			made++

@@ -156,25 +156,33 @@ func TestANodeThatIsBoundInKeepsItsMode(t *testing.T) {
 	wantState(t, dev, devnode.Bound)
 }
 
-func TestASwapDuringTheCallChangesNothingOutside(t *testing.T) {
-	p := start(t)
-	dev, outside := open(t, p), bait(t)
-	path, spare := p.Path(gpu.Path), p.Path("/dev/spare")
-	defer unix.Umask(unix.Umask(0o077)) // so that every new node needs its mode set
+// keepSwapping plays a tenant that exchanges path for a symlink to outside, by way of spare, until it is stopped.
+func keepSwapping(path, spare, outside string) (swaps *atomic.Int64, stop func()) {
 	var done atomic.Bool
-	var swaps atomic.Int64
 	var tenant sync.WaitGroup
-	defer tenant.Wait()
-	defer done.Store(true)
+	swaps = new(atomic.Int64)
 	tenant.Go(func() {
 		for !done.Load() {
 			_ = os.Symlink(outside, spare)
 			if unix.Renameat2(unix.AT_FDCWD, spare, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
 				swaps.Add(1)
 			}
-			_ = os.Remove(spare)
+			_ = os.RemoveAll(spare)
 		}
 	})
+	return swaps, func() {
+		done.Store(true)
+		tenant.Wait()
+	}
+}
+
+func TestASwapDuringTheCallChangesNothingOutside(t *testing.T) {
+	p := start(t)
+	dev, outside := open(t, p), bait(t)
+	path := p.Path(gpu.Path)
+	defer unix.Umask(unix.Umask(0o077)) // so that every new node needs its mode set
+	swaps, stop := keepSwapping(path, p.Path("/dev/spare"), outside)
+	defer stop()
 	for made, refused := 0, 0; made < 5000 || refused < 100 || swaps.Load() < 2000; {
 		if err := dev.Make(gpu); err == nil {
 			made++
