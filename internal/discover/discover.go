@@ -90,7 +90,10 @@ func (h Host) findAt(dir string) (Kubelet, error) {
 		return Kubelet{}, api.Errorf(api.ErrUnavailable, "waiting for the kubelet: start it, or set kubelet_dir in the config file to the folder that holds its pod-resources/kubelet.sock")
 	}
 	k, err := h.describe(p)
-	k.KubeletDir = dir
+	// The answer must not depend on whether the search of /proc came just before the kubelet served.
+	if h.serverOf(podResources(k.KubeletDir)) != p.pid {
+		k.KubeletDir = dir
+	}
 	return k, err
 }
 

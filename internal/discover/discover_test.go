@@ -124,6 +124,15 @@ func TestAKubeletInAContainerIsKnownByTheUsualFolder(t *testing.T) {
 	testenv.WantError(t, err, api.ErrUnavailable, "waiting for the kubelet")
 }
 
+// The search of /proc passes over this kubelet for its name. It does the same to any that serves a moment later.
+func TestTheUsualFolderMayLeadToTheKubeletsOwn(t *testing.T) {
+	s := newStage(t)
+	s.kubelet(defaultDir, "/opt/agent --root-dir=/data/kubelet")
+	s.wantFound(defaultCRISocket, defaultDir, "")
+	s.symlink("/data/kubelet", s.path(defaultDir))
+	s.wantFound(defaultCRISocket, "/data/kubelet", "")
+}
+
 func TestSettingsOverrideWhatIsFoundOrUnreadable(t *testing.T) {
 	s := newStage(t)
 	s.kubelet(defaultDir, "/usr/bin/kubelet --config=/gone.yaml")
