@@ -31,6 +31,20 @@ type GPUStatus struct {
 	GPU
 	State   GPUState `json:"state"`
 	Holders []Holder `json:"holders,omitempty"`
+	Usage
+}
+
+// Usage is a GPU's present load, whoever causes it. A field is nil when the driver cannot say.
+type Usage struct {
+	Memory *Memory `json:"memory,omitempty"`
+	// UtilizationPercent is the share of the driver's last sample period in which a kernel ran. A MIG device has none.
+	UtilizationPercent *int `json:"utilizationPercent,omitempty"`
+}
+
+// Memory is a GPU's own memory.
+type Memory struct {
+	UsedBytes  uint64 `json:"usedBytes"`
+	TotalBytes uint64 `json:"totalBytes"`
 }
 
 // Holder is a container that has a GPU.

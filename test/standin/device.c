@@ -83,20 +83,7 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
   return NVML_SUCCESS;
 }
 
-// The rest is the same for every GPU: an idle 80 GiB card of compute capability 9.0.
-
-nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
-  ENTER_DEVICE(device);
-  unsigned long long bytes = (*gpu.parent ? mig_mib(gpu.slices) : GPU_MIB) << 20;
-  *memory = (nvmlMemory_t){.total = bytes, .free = bytes};
-  return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *utilization) {
-  ENTER_DEVICE(device);
-  *utilization = (nvmlUtilization_t){0};
-  return NVML_SUCCESS;
-}
+// The rest is the same for every GPU: a card of compute capability 9.0.
 
 nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major, int *minor) {
   ENTER_DEVICE(device);
