@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"strings"
+	"time"
 )
 
 // DefaultSocket is where gpuhotplugd listens unless it is configured otherwise.
@@ -15,6 +16,8 @@ const DefaultSocket = "/run/gpuhotplug/gpuhotplugd.sock"
 // of the daemon and needs no closing. Ending a call's context disconnects, which cancels the request.
 type Client struct {
 	socket string
+	// patience is set by [Client.WithRetry].
+	patience time.Duration
 }
 
 // NewClient returns a client of the daemon at socket, or at [DefaultSocket] when that is empty.
