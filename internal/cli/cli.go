@@ -24,15 +24,18 @@ const (
 // app is what the commands share.
 type app struct {
 	socket, output string
-	// out and notes collect stdout and stderr, so that a failed write is noticed in one place.
+	stdout, stderr io.Writer
+	// out and notes collect stdout and stderr until flush, so that a failed write is noticed in one place.
 	out, notes bytes.Buffer
+	// waiting is nil unless stderr is a terminal.
+	waiting *statusLine
 	// exit is the status of a command that prints its result and still fails.
 	exit int
 }
 
 // Run runs the command that args name, and returns the exit status.
 func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
-	a := &app{}
+	a := &app{stdout: stdout, stderr: stderr}
 	root := a.rootCommand()
 	// Cobra reads os.Args in place of nil.
 	root.SetArgs(append([]string{}, args...))
@@ -50,21 +53,37 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		}
 		a.fail(api.AsError(err))
 	}
-	if _, err := a.out.WriteTo(stdout); err != nil {
-		a.notef("error: write the output: %v", err)
+	if err := a.flush(); err != nil {
+		_, _ = fmt.Fprintln(stderr, "error:", err)
 		a.exit = cmp.Or(a.exit, exitStatus(api.ErrInternal))
 	}
-	_, _ = a.notes.WriteTo(stderr)
 	return a.exit
+}
+
+// flush writes what has been printed so far. Only a command that streams needs to call it.
+func (a *app) flush() error {
+	if a.waiting != nil {
+		a.waiting.erase()
+	}
+	_, err := a.out.WriteTo(a.stdout)
+	_, _ = a.notes.WriteTo(a.stderr)
+	if err != nil {
+		a.out.Reset()
+		return api.Errorf(api.ErrInternal, "write the output: %w", err)
+	}
+	return nil
 }
 
 // rootCommand builds the commands. An error of theirs that has no kind is one of usage.
 func (a *app) rootCommand() *cobra.Command {
 	root := &cobra.Command{
-		Use:               "gpuhotplugctl",
-		Short:             "Give a running container GPUs, and take them back",
-		Args:              noSuchCommand,
-		PersistentPreRunE: a.checkFlags,
+		Use:   "gpuhotplugctl",
+		Short: "Give a running container GPUs, and take them back",
+		Args:  noSuchCommand,
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
+			a.showProgress(cmd)
+			return a.checkFlags(cmd)
+		},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if a.output == outputJSON {
 				return errors.New("name a command")
@@ -79,14 +98,22 @@ func (a *app) rootCommand() *cobra.Command {
 	flags.StringVar(&a.socket, "socket", cmp.Or(os.Getenv("GPUHOTPLUG_SOCKET"), api.DefaultSocket),
 		"`path` of the daemon's socket; also GPUHOTPLUG_SOCKET")
 	flags.StringVarP(&a.output, "output", "o", outputTable, "output `format`: table or json")
-	root.AddCommand(a.attachCommand(), a.detachCommand(), a.listCommand(), a.gpusCommand(), a.statusCommand(),
-		a.setupCommand(), a.versionCommand(), a.completionCommand())
+	root.AddCommand(
+		a.attachCommand(),
+		a.detachCommand(),
+		a.listCommand(),
+		a.gpusCommand(),
+		a.statusCommand(),
+		a.setupCommand(),
+		a.versionCommand(),
+		a.completionCommand(),
+	)
 	return root
 }
 
 func (a *app) client() *api.Client { return api.NewClient(a.socket) }
 
-func (a *app) checkFlags(cmd *cobra.Command, _ []string) (err error) {
+func (a *app) checkFlags(cmd *cobra.Command) (err error) {
 	if a.output != outputTable && a.output != outputJSON {
 		return fmt.Errorf("unknown output format %q: use table or json", a.output)
 	}

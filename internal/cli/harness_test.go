@@ -15,6 +15,8 @@ import (
 
 // fakeService gives the answers that it holds, and records the requests.
 type fakeService struct {
+	// Service is nil. It stands for the methods that no test calls.
+	server.Service
 	result api.Result
 	gpus   []api.GPUStatus
 	status api.Status

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -27,26 +28,35 @@ func (a *app) print(result any, tables ...table) {
 		if i > 0 {
 			a.out.WriteByte('\n')
 		}
-		t.writeTo(&a.out)
+		t.writeTo(&a.out, wantsColour(a.stdout))
 	}
 }
 
-func (t table) writeTo(buf *bytes.Buffer) {
+// writeTo colours the columns whose heading says that they hold a state.
+func (t table) writeTo(buf *bytes.Buffer, colour bool) {
 	w := tabwriter.NewWriter(buf, 0, 0, 2, ' ', 0)
 	for _, row := range t {
 		cells := make([]string, len(row))
 		for i, cell := range row {
 			cells[i] = cmp.Or(escape(cell), "-")
+			if colour && i < len(t[0]) && slices.Contains([]string{"STATE", "STATUS", "OK"}, t[0][i]) {
+				cells[i] = coloured(cells[i])
+			}
 		}
 		_, _ = fmt.Fprintln(w, strings.Join(cells, "\t"))
 	}
 	_ = w.Flush()
 }
 
-func (a *app) printJSON(value any) {
+func (a *app) printJSON(value any) { a.encode(value, "  ") }
+
+// printJSONLine is for a command that prints one value a line.
+func (a *app) printJSONLine(value any) { a.encode(value, "") }
+
+func (a *app) encode(value any, indent string) {
 	var text strings.Builder
 	enc := json.NewEncoder(&text)
-	enc.SetIndent("", "  ")
+	enc.SetIndent("", indent)
 	enc.SetEscapeHTML(false)
 	if err := enc.Encode(value); err != nil {
 		a.fail(api.AsError(err))
@@ -78,7 +88,7 @@ func (a *app) fail(err *api.Error) {
 	a.notef("error: %s", err.Message)
 	if len(err.Processes) > 0 {
 		a.notes.WriteByte('\n')
-		processRows(err.Processes).writeTo(&a.notes)
+		processRows(err.Processes).writeTo(&a.notes, false)
 	}
 }
 

@@ -1,0 +1,76 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"sync"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+const (
+	// redrawEvery is also how long a command runs before the line appears, so a quick one does not flicker.
+	redrawEvery = 250 * time.Millisecond
+	eraseLine   = "\r\x1b[K"
+)
+
+// showProgress has the command's calls say on stderr what they wait for. A pipe hears of it only under --wait.
+func (a *app) showProgress(cmd *cobra.Command) {
+	switch {
+	case columns(a.stderr) > 0:
+		a.waiting = &statusLine{terminal: a.stderr, since: time.Now()}
+		cmd.SetContext(api.WithProgress(cmd.Context(), a.waiting.set))
+	case cmd.Flags().Changed("wait"):
+		cmd.SetContext(api.WithProgress(cmd.Context(), func(text string) { _, _ = fmt.Fprintln(a.stderr, escape(text)) }))
+	}
+}
+
+// statusLine is a line of a terminal that is rewritten in place.
+type statusLine struct {
+	terminal io.Writer
+	since    time.Time
+
+	mu          sync.Mutex
+	text, shown string
+	// timer is nil while there is no text.
+	timer *time.Timer
+}
+
+func (l *statusLine) set(text string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.text = escape(text)
+	if l.timer == nil {
+		l.timer = time.AfterFunc(redrawEvery, l.draw)
+	}
+}
+
+func (l *statusLine) draw() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.timer == nil {
+		return
+	}
+	// A line that wrapped could not be erased.
+	line := fmt.Sprintf("[%v] %s", time.Since(l.since).Truncate(time.Second), l.text)
+	if line = fmt.Sprintf("%.*s", max(columns(l.terminal)-1, 0), line); line != l.shown {
+		_, _ = io.WriteString(l.terminal, eraseLine+line)
+		l.shown = line
+	}
+	l.timer.Reset(redrawEvery)
+}
+
+func (l *statusLine) erase() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.timer != nil {
+		l.timer.Stop()
+	}
+	if l.shown != "" {
+		_, _ = io.WriteString(l.terminal, eraseLine)
+	}
+	l.timer, l.shown = nil, ""
+}

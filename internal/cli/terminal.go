@@ -1,0 +1,49 @@
+package cli
+
+import (
+	"cmp"
+	"io"
+	"os"
+
+	"golang.org/x/term"
+)
+
+// columns returns the width of the terminal at w. It is 0 for anything that does not follow escape sequences.
+func columns(w io.Writer) int {
+	file, isFile := w.(*os.File)
+	if !isFile || os.Getenv("TERM") == "dumb" {
+		return 0
+	}
+	width, _, err := term.GetSize(int(file.Fd()))
+	if err != nil {
+		return 0
+	}
+	// A serial console does not know its size.
+	return cmp.Or(width, 80)
+}
+
+// wantsColour follows https://no-color.org.
+func wantsColour(w io.Writer) bool { return os.Getenv("NO_COLOR") == "" && columns(w) > 0 }
+
+// paint makes a word safe for stdout, and gives it the colour of its meaning where that is wanted.
+func (a *app) paint(word string) string {
+	if !wantsColour(a.stdout) {
+		return escape(word)
+	}
+	return coloured(escape(word))
+}
+
+// coloured adds equally many bytes to every word, so a column of them stays aligned.
+func coloured(word string) string {
+	const red, green, yellow, plain = "\x1b[31m", "\x1b[32m", "\x1b[33m", "\x1b[39m"
+	colour := plain
+	switch word {
+	case "ok", "yes", "attached", "free":
+		colour = green
+	case "warn", "reserving", "granting", "waiting-for-container", "waiting-for-gpu", "revoking", "releasing":
+		colour = yellow
+	case "fail", "no", "unavailable":
+		colour = red
+	}
+	return colour + word + plain
+}
