@@ -21,11 +21,6 @@ import (
 )
 
 const (
-	// SlaveNamespace holds the slave pods, out of reach of tenants and their quotas.
-	SlaveNamespace = "gpuhotplug"
-	// PriorityClass keeps slave pods from being preempted, and from preempting.
-	PriorityClass = "gpuhotplug"
-
 	// callTimeout bounds every call but a watch.
 	callTimeout = 5 * time.Second
 	agent       = "gpuhotplug"
@@ -65,6 +60,9 @@ func Open(path string) (*Client, error) {
 // Config returns a copy of the client's settings.
 func (c *Client) Config() *rest.Config { return rest.CopyConfig(c.config) }
 
+// Node returns the name of the node that a credential from setup is for.
+func (c *Client) Node() string { return c.context }
+
 // Path joins segments into a URL path in which each stays one segment, whatever it holds.
 func Path(segments ...string) string {
 	var path strings.Builder
@@ -93,6 +91,13 @@ func (c *Client) Create(ctx context.Context, path string, object, into any) erro
 func (c *Client) Apply(ctx context.Context, path string, object, into any) error {
 	return c.call(ctx, http.MethodPatch, path+"?force=true&fieldManager="+agent, object, into)
 }
+
+// Patch changes the object at path by a JSON merge patch. into may be nil.
+func (c *Client) Patch(ctx context.Context, path string, patch map[string]any, into any) error {
+	return c.call(ctx, http.MethodPatch, path, mergePatch(patch), into)
+}
+
+type mergePatch map[string]any
 
 // Delete deletes the object at path.
 func (c *Client) Delete(ctx context.Context, path string, options metav1.DeleteOptions) error {
@@ -146,7 +151,9 @@ func (c *Client) sendOnce(ctx context.Context, method, path string, object any) 
 	}
 	req.Header.Set("Accept", "application/json")
 	req.Header.Set("Content-Type", "application/json")
-	if method == http.MethodPatch {
+	if _, merge := object.(mergePatch); merge {
+		req.Header.Set("Content-Type", "application/merge-patch+json")
+	} else if method == http.MethodPatch {
 		req.Header.Set("Content-Type", "application/apply-patch+yaml")
 	}
 	resp, err := c.http.Do(req)

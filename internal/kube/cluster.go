@@ -1,17 +1,15 @@
 package kube
 
 import (
+	"bytes"
 	"context"
-	"encoding/base64"
-	"encoding/json"
 	"errors"
 	"io/fs"
 	"os"
-	"strings"
 	"sync/atomic"
 
-	authorizationv1 "k8s.io/api/authorization/v1"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 )
@@ -26,7 +24,7 @@ type Cluster struct {
 }
 
 type credential struct {
-	file   fs.FileInfo
+	text   []byte
 	client *Client
 }
 
@@ -37,13 +35,14 @@ func NewCluster(kubeconfig, bootID string) *Cluster {
 
 // Connect returns a client and the name of this node.
 func (c *Cluster) Connect(ctx context.Context) (client *Client, node string, err error) {
-	file, err := os.Stat(c.kubeconfig)
+	// The text tells a change. A tool that ships files may keep both the inode and the time.
+	text, err := os.ReadFile(c.kubeconfig)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, "", api.Errorf(api.ErrUnavailable, "the daemon has no credential at %s: %s", c.kubeconfig, setupHint)
 	} else if err != nil {
-		return nil, "", err
+		return nil, "", api.Errorf(api.ErrUnavailable, "read the daemon's credential: %w: %s", err, setupHint)
 	}
-	if known := c.current.Load(); known != nil && os.SameFile(known.file, file) && known.file.ModTime().Equal(file.ModTime()) {
+	if known := c.current.Load(); known != nil && bytes.Equal(known.text, text) {
 		return known.client, known.client.context, nil
 	}
 	if client, err = Open(c.kubeconfig); err != nil {
@@ -55,7 +54,7 @@ func (c *Cluster) Connect(ctx context.Context) (client *Client, node string, err
 	if err := c.checkNode(ctx, client); err != nil {
 		return nil, "", err
 	}
-	c.current.Store(&credential{file: file, client: client})
+	c.current.Store(&credential{text: text, client: client})
 	return client, client.context, nil
 }
 
@@ -96,34 +95,21 @@ func (c *Cluster) checkNode(ctx context.Context, client *Client) error {
 
 func refuseAdmin(ctx context.Context, client *Client) error {
 	// A cluster without authorisation lets everyone do everything, so a service account is not asked about.
-	if isServiceAccount(client.config.BearerToken) {
+	if client.FromSetup() {
 		return nil
 	}
-	review := authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{
-		ResourceAttributes: &authorizationv1.ResourceAttributes{Verb: "*", Group: "*", Resource: "*"},
-	}}
-	if err := client.Create(ctx, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review, &review); err != nil {
-		return WithSetupHint(err)
-	}
-	if review.Status.Allowed {
+	missing, err := client.Missing(ctx, []Permission{{Verb: "*", Group: "*", Resource: "*"}})
+	if err == nil && len(missing) == 0 {
 		return api.Errorf(api.ErrDenied, "the daemon's kubeconfig is a cluster administrator's, and it will not run on that: %s", setupHint)
 	}
-	return nil
-}
-
-// isServiceAccount reports whether token is of one of the accounts that setup makes.
-func isServiceAccount(token string) bool {
-	parts := strings.Split(token, ".")
-	if len(parts) != 3 {
-		return false
-	}
-	payload, err := base64.RawURLEncoding.DecodeString(parts[1])
-	var claims struct{ Sub string }
-	return err == nil && json.Unmarshal(payload, &claims) == nil && strings.HasPrefix(claims.Sub, "system:serviceaccount:gpuhotplug-system:")
+	return WithSetupHint(err)
 }
 
 // WithSetupHint adds the next step to a refusal of the daemon's credential.
 func WithSetupHint(err error) error {
+	if apierrors.IsUnauthorized(err) {
+		return api.Errorf(api.ErrDenied, "%w: the daemon's credential has been revoked or has expired, so %s", err, setupHint)
+	}
 	if errors.Is(err, api.ErrDenied) {
 		return api.Errorf(api.ErrDenied, "%w: if a permission or object is missing, %s", err, setupHint)
 	}

@@ -19,7 +19,7 @@ import (
 // Slave pods outlive the daemon that made them: every later release must read these keys.
 // Each is an annotation with the exact value. The first three are labels too, for selectors.
 const (
-	nodeKey      = "gpuhotplug.io/node"
+	nodeKey      = kube.NodeKey
 	namespaceKey = "gpuhotplug.io/target-namespace"
 	podKey       = "gpuhotplug.io/target-pod"
 	podUIDKey    = "gpuhotplug.io/target-uid"
@@ -57,7 +57,7 @@ func manifest(claim Claim, gpus int, node *corev1.Node, image string, cpu resour
 				SeccompProfile: &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
 			},
 			Containers: []corev1.Container{{
-				Name: "reservation", Image: image, ImagePullPolicy: corev1.PullIfNotPresent,
+				Name: kube.SlaveContainer, Image: image, ImagePullPolicy: corev1.PullIfNotPresent,
 				Resources: corev1.ResourceRequirements{Limits: limits},
 				// The sleep keeps the GPU from the next pod until the daemon has taken it from the container.
 				Lifecycle: &corev1.Lifecycle{PreStop: &corev1.LifecycleHandler{Sleep: &corev1.SleepAction{Seconds: grace}}},

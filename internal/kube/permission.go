@@ -1,0 +1,105 @@
+package kube
+
+import (
+	"context"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+	admissionv1 "k8s.io/api/admissionregistration/v1"
+	authorizationv1 "k8s.io/api/authorization/v1"
+	schedulingv1 "k8s.io/api/scheduling/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+const policyResource = "validatingadmissionpolicies"
+
+// Permission is one thing that a credential may do. An empty Namespace or Name means all.
+type Permission struct {
+	Verb, Group, Resource, Namespace, Name string
+}
+
+// String reads as the arguments of `kubectl auth can-i`.
+func (p Permission) String() string {
+	text := p.Verb + " " + p.Resource
+	if p.Group != "" {
+		text += "." + p.Group
+	}
+	if p.Name != "" {
+		text += "/" + p.Name
+	}
+	if p.Namespace != "" {
+		text += " -n " + p.Namespace
+	}
+	return text
+}
+
+func (p Permission) with(verbs ...string) (list []Permission) {
+	for _, p.Verb = range verbs {
+		list = append(list, p)
+	}
+	return list
+}
+
+// Permissions returns what the daemon of a node needs. Setup makes its roles from these lists.
+func Permissions(node string) []Permission {
+	return slices.Concat(SharedPermissions(), NodePermissions(node))
+}
+
+// SharedPermissions returns the part of [Permissions] that is the same for every node.
+func SharedPermissions() []Permission {
+	list := append(Permission{Resource: "pods", Namespace: SlaveNamespace}.with("create", "get", "list", "watch", "patch", "delete"),
+		Permission{Verb: "get", Resource: "pods"},
+		Permission{Verb: "get", Resource: "nodes"},
+		Permission{Verb: "create", Resource: "events"},
+		Permission{Verb: "get", Resource: "namespaces", Name: SlaveNamespace},
+		Permission{Verb: "get", Group: schedulingv1.GroupName, Resource: "priorityclasses", Name: PriorityClass},
+	)
+	for _, name := range Policies() {
+		list = append(list,
+			Permission{Verb: "get", Group: admissionv1.GroupName, Resource: policyResource, Name: name},
+			Permission{Verb: "get", Group: admissionv1.GroupName, Resource: "validatingadmissionpolicybindings", Name: name})
+	}
+	return list
+}
+
+// NodePermissions returns the rest of [Permissions]. A request must select the node by the field metadata.name.
+func NodePermissions(node string) []Permission {
+	return Permission{Resource: "nodes", Name: node}.with("list", "watch")
+}
+
+// SelfServicePermissions returns what self-service needs besides. RBAC cannot confine a list of pods to one node,
+// so only `setup --self-service` grants them.
+func SelfServicePermissions() []Permission {
+	return slices.Concat(Permission{Resource: "pods"}.with("list", "watch"), Permission{Resource: "namespaces"}.with("get", "list", "watch"))
+}
+
+// Missing returns those of the permissions that the client lacks.
+func (c *Client) Missing(ctx context.Context, permissions []Permission) (missing []Permission, err error) {
+	reviews := make([]authorizationv1.SelfSubjectAccessReview, len(permissions))
+	asking, ctx := errgroup.WithContext(ctx)
+	asking.SetLimit(4)
+	for i, p := range permissions {
+		reviews[i].Spec.ResourceAttributes = &authorizationv1.ResourceAttributes{
+			Verb: p.Verb, Group: p.Group, Resource: p.Resource, Namespace: p.Namespace, Name: p.Name,
+		}
+		asking.Go(func() error {
+			return c.Create(ctx, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", reviews[i], &reviews[i])
+		})
+	}
+	if err := asking.Wait(); err != nil {
+		return nil, err
+	}
+	for i, review := range reviews {
+		if !review.Status.Allowed {
+			missing = append(missing, permissions[i])
+		}
+	}
+	return missing, nil
+}
+
+// ServesPolicies reports whether the cluster has ValidatingAdmissionPolicy, as it does from Kubernetes 1.30.
+func (c *Client) ServesPolicies(ctx context.Context) (bool, error) {
+	var served metav1.APIResourceList
+	err := c.Get(ctx, "/apis/"+admissionv1.SchemeGroupVersion.String(), &served)
+	return slices.ContainsFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Name == policyResource }), err
+}
