@@ -8,7 +8,7 @@ type Attachment struct {
 	State    AttachmentState `json:"state"`
 	Node     string          `json:"node"`
 	Resource string          `json:"resource"`
-	// Source says who asked: [SourceSocket].
+	// Source says who asked: [SourceSocket] or [SourceAnnotation].
 	Source    string `json:"source"`
 	Namespace string `json:"namespace"`
 	Pod       string `json:"pod"`
@@ -21,10 +21,20 @@ type Attachment struct {
 	// SlavePod is the pod, in the namespace "gpuhotplug", that holds the GPU in the scheduler's books.
 	SlavePod   string    `json:"slavePod"`
 	AttachedAt time.Time `json:"attachedAt,omitzero"`
+	// ExpiresAt is when its lease ends, if it has one.
+	ExpiresAt time.Time `json:"expiresAt,omitzero"`
+	// Idle and IdlePolicy are set if it is returned when idle.
+	Idle       Duration   `json:"idle,omitempty"`
+	IdlePolicy IdlePolicy `json:"idlePolicy,omitempty"`
 }
 
-// SourceSocket marks an attachment that was asked for on the socket.
-const SourceSocket = "socket"
+// Who can ask for a GPU.
+const (
+	// SourceSocket is a caller of the socket.
+	SourceSocket = "socket"
+	// SourceAnnotation is the pod's owner, through self-service.
+	SourceAnnotation = "annotation"
+)
 
 // AttachmentState is [StateAttached], or says what the attachment waits for.
 type AttachmentState string
@@ -33,7 +43,7 @@ type AttachmentState string
 const (
 	// StateAttached means that the container can open the GPU.
 	StateAttached AttachmentState = "attached"
-	// StateReserving waits for the kubelet to allocate a GPU to the slave pod.
+	// StateReserving waits for the kubelet to allocate a GPU to the slave pod, or for a move to take it from its last container.
 	StateReserving AttachmentState = "reserving"
 	// StateGranting has its GPU reserved, and waits for the container to be given access.
 	StateGranting AttachmentState = "granting"
@@ -43,7 +53,7 @@ const (
 	StateWaitingForGPU AttachmentState = "waiting-for-gpu"
 	// StateRevoking is on its way out, and waits for the processes that hold the GPU to end.
 	StateRevoking AttachmentState = "revoking"
-	// StateReleasing has left the container, and waits for its slave pod to be deleted.
+	// StateReleasing has left the container, and waits for its slave pod to be deleted or for a move to end.
 	StateReleasing AttachmentState = "releasing"
 	// StatePlanned appears only in the result of a dry run. It has no ID, and a GPU only if one was named.
 	StatePlanned AttachmentState = "planned"

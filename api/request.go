@@ -4,6 +4,9 @@ package api
 const (
 	MethodAttach = "attach"
 	MethodDetach = "detach"
+	MethodScale  = "scale"
+	MethodMove   = "move"
+	MethodRenew  = "renew"
 	MethodList   = "list"
 	MethodGPUs   = "gpus"
 	MethodStatus = "status"
@@ -30,9 +33,28 @@ type AttachRequest struct {
 	// Gang reserves the GPUs together, which lets the device plugin pick well-connected ones.
 	// A gang is detached as a whole.
 	Gang bool `json:"gang,omitempty"`
+	// Wait is how long to queue for the GPUs, if too few are free.
+	Wait Duration `json:"wait,omitempty"`
+	// TTL is the length of a lease, which ends in a forced detach. Nil means no lease.
+	TTL *Duration `json:"ttl,omitempty"`
+	// Idle returns a GPU once it has been idle for this long. Nil means never.
+	Idle *Duration `json:"idle,omitempty"`
+	// IdlePolicy says what counts as idle. It is [IdleUnheld] when empty.
+	IdlePolicy IdlePolicy `json:"idlePolicy,omitempty"`
 	// RequestID makes a repeated request happen once. [Client] makes one up when it is empty.
 	RequestID string `json:"requestID,omitempty"`
 }
+
+// IdlePolicy says when a GPU is idle.
+type IdlePolicy string
+
+// The idle policies.
+const (
+	// IdleUnheld takes a GPU that no process holds. It never ends a process.
+	IdleUnheld IdlePolicy = "unheld"
+	// IdleCompute takes a GPU that does not compute. It warns, and then ends the processes that hold it.
+	IdleCompute IdlePolicy = "compute"
+)
 
 // DetachRequest takes hot-plugged GPUs back. Set exactly one of Pod, IDs and All.
 type DetachRequest struct {

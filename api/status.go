@@ -9,6 +9,8 @@ type Status struct {
 	Ready       bool        `json:"ready"`
 	Attachments int         `json:"attachments"`
 	Components  []Component `json:"components"`
+	// Queue has the requests that wait for GPUs, in their order.
+	Queue []Waiter `json:"queue"`
 }
 
 // Component is something that the daemon depends on.

@@ -1,0 +1,34 @@
+package target
+
+import (
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// Terms are the conditions on which a GPU is lent. The zero value lends it for good.
+// The ledger and slave pods store them as JSON.
+type Terms struct {
+	// Annotated says that the pod's annotation asked for it.
+	Annotated  bool           `json:"annotated,omitempty"`
+	TTL        api.Duration   `json:"ttl,omitempty"`
+	Idle       api.Duration   `json:"idle,omitempty"`
+	IdlePolicy api.IdlePolicy `json:"idlePolicy,omitempty"`
+}
+
+// Wish is what a pod's annotations ask for.
+type Wish struct {
+	// Target has no container when the pod's only or default one is meant.
+	Target Target
+	// Count is 0 for a pod without the annotation, and for one that has gone.
+	Count int
+	// RequestID is the annotation whose change asks again, or renews.
+	RequestID string
+	Terms     Terms
+	// Resource may be empty on a node that offers only one.
+	Resource string
+	// NamespaceLimit is how many hot-plugged GPUs the namespace may have on the node.
+	NamespaceLimit int
+	// Patience is how long it may hold up the requests behind it in the queue.
+	Patience time.Duration
+}
