@@ -3,26 +3,14 @@ package reserve
 import (
 	"context"
 	"maps"
-	"math/rand/v2"
 	"net/url"
-	"strconv"
 	"sync"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
-)
-
-const (
-	firstRetry = 100 * time.Millisecond
-	lastRetry  = 2 * time.Second
-	// watchSeconds is the least time after which the server is asked to end a watch, so that a dead one is noticed.
-	watchSeconds = 300
-	// watchSlack is how much longer we wait for that. A proxy can keep a watch open after the server behind it has gone.
-	watchSlack = 30 * time.Second
 )
 
 var errNotListed = api.Errorf(api.ErrUnavailable, "the API server has not listed the slave pods yet: retry")
@@ -85,63 +73,30 @@ func (p *Pool) Changed() <-chan struct{} {
 
 // Run watches the slave pods until ctx ends.
 func (p *Pool) Run(ctx context.Context) {
-	for delay := firstRetry; ; delay = min(2*delay, lastRetry) {
-		start := time.Now()
-		err := p.follow(ctx)
-		p.view.write(err, func(map[string]Slave) {})
-		if time.Since(start) > lastRetry {
-			delay = firstRetry
-		}
-		if !sleep(ctx, delay/2+rand.N(delay/2)) { // spreads a fleet's return after an outage
-			return
-		}
-	}
+	kube.Follow(ctx, p.cluster, kube.Collection[corev1.Pod]{
+		Kind: "Pod", Path: slavesPath,
+		Select: func(node string) url.Values { return url.Values{"labelSelector": {nodeKey + "=" + labelValue(node)}} },
+		Listed: p.view.listed, Changed: p.view.update,
+		Broken: func(err error) { p.view.write(err, func(map[string]Slave) {}) },
+	})
 }
 
-// follow lists the slave pods and then watches them, until that fails.
-func (p *Pool) follow(ctx context.Context) error {
-	client, node, err := p.cluster.Connect(ctx)
-	if err != nil {
-		return err
-	}
-	query := url.Values{"labelSelector": {nodeKey + "=" + labelValue(node)}}
-	// With no resourceVersion the list is current. A stale one would make a new slave pod look deleted.
-	var list corev1.PodList
-	if err := client.Get(ctx, slavesPath+"?"+query.Encode(), &list); err != nil || list.Kind != "PodList" {
-		return kube.Unexpected(err) // any JSON decodes as an empty list, which would read as "all were deleted"
-	}
-	p.view.write(nil, func(slaves map[string]Slave) {
+func (v *view) listed(pods []corev1.Pod) {
+	v.write(nil, func(slaves map[string]Slave) {
 		known := maps.Clone(slaves)
 		clear(slaves)
-		for _, pod := range list.Items {
+		for _, pod := range pods {
 			slaves[pod.Name] = describe(&pod, known[pod.Name], time.Now())
 		}
 	})
+}
 
-	query.Set("watch", "true")
-	query.Set("allowWatchBookmarks", "true")
-	for version := list.ResourceVersion; ; {
-		query.Set("resourceVersion", version)
-		seconds := watchSeconds + rand.N(watchSeconds)
-		query.Set("timeoutSeconds", strconv.Itoa(seconds))
-		start := time.Now()
-		bounded, cancel := context.WithTimeout(ctx, time.Duration(seconds)*time.Second+watchSlack)
-		err := kube.Watch(bounded, client, slavesPath+"?"+query.Encode(), func(event watch.EventType, pod *corev1.Pod) {
-			version = pod.ResourceVersion
-			p.view.write(nil, func(slaves map[string]Slave) {
-				if event == watch.Deleted {
-					delete(slaves, pod.Name)
-				} else if event != watch.Bookmark {
-					slaves[pod.Name] = describe(pod, slaves[pod.Name], time.Now())
-				}
-			})
-		})
-		cancel()
-		if err == nil && time.Since(start) < watchSeconds*time.Second {
-			err = api.Errorf(api.ErrUnavailable, "the API server ended the watch of slave pods: retry")
+func (v *view) update(pod *corev1.Pod, gone bool) {
+	v.write(nil, func(slaves map[string]Slave) {
+		if gone {
+			delete(slaves, pod.Name)
+		} else {
+			slaves[pod.Name] = describe(pod, slaves[pod.Name], time.Now())
 		}
-		if err != nil {
-			return kube.Unexpected(err)
-		}
-	}
+	})
 }
