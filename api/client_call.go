@@ -8,20 +8,27 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"time"
 )
 
 // call makes one request. requestID is empty for a method that changes nothing.
 func call[T any](ctx context.Context, c *Client, method string, params any, requestID string) (T, error) {
 	var result T
-	sent := false
-	err := c.persist(ctx, func() error {
+	var resendUntil time.Time
+	sent, waitEnds := false, time.Now().Add(waitOf(params))
+	err := c.persistUntil(ctx, &resendUntil, func() error {
 		v, err := c.open(ctx, method, params)
 		if err != nil {
 			return err
 		}
 		defer v.close()
 		sent = true
-		return v.result(&result)
+		err = v.result(&result)
+		// A request that was queueing comes back for its place. One that was refused outright has its answer.
+		if v.waited || v.lost {
+			resendUntil = waitEnds
+		}
+		return err
 	})
 	if failure := AsError(err); failure != nil && failure.Kind == ErrUnavailable && sent && requestID != "" {
 		failure.Message += fmt.Sprintf("; retry with request ID %s, so that it happens only once", requestID)
@@ -40,8 +47,10 @@ func (v *conversation) result(dst any) error {
 			return err
 		case m.Method == "":
 			return v.decode(m.Result, dst)
-		case m.Method == NotifyProgress && v.report != nil && json.Unmarshal(m.Params, &progress) == nil:
-			v.report(progress.Message)
+		case m.Method == NotifyProgress && json.Unmarshal(m.Params, &progress) == nil:
+			if v.waited = true; v.report != nil {
+				v.report(progress.Message)
+			}
 		}
 	}
 }
@@ -55,6 +64,7 @@ func (v *conversation) next() (m message, err error) {
 	case errors.Is(v.lines.Err(), bufio.ErrTooLong):
 		return m, v.unreadable(v.lines.Err())
 	default:
+		v.lost = true
 		return m, Errorf(ErrUnavailable, "gpuhotplugd went away before it answered (%w): see `systemctl status gpuhotplugd`",
 			cmp.Or(v.writeErr, v.lines.Err(), io.EOF))
 	}

@@ -39,6 +39,8 @@ type conversation struct {
 	report   func(string)
 	writeErr error
 	close    func()
+	// waited says that progress was heard, and lost that the connection has ended.
+	waited, lost bool
 }
 
 // open connects and sends the request.
@@ -59,7 +61,7 @@ func (c *Client) open(ctx context.Context, method string, params any) (*conversa
 	v.lines.Buffer(nil, maxLine)
 	// Half a line is a lost connection, and not a bad answer.
 	v.lines.Split(func(data []byte, _ bool) (int, []byte, error) { return bufio.ScanLines(data, false) })
-	if v.report, _ = ctx.Value(progressKey{}).(func(string)); v.report != nil {
+	if v.report = progressOf(ctx); v.report != nil || waitOf(params) > 0 {
 		request = append([]byte(askForProgress), request...)
 	}
 	// A daemon that refuses the connection may have said why and closed it, so a failed write is not the last word.

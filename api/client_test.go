@@ -23,6 +23,8 @@ import (
 type request struct {
 	Method string
 	Params map[string]any
+	// Progress says that the client first asked for it.
+	Progress bool
 }
 
 // daemon hands every request to serve, then closes the connection. It returns the socket's path.
@@ -45,7 +47,11 @@ func daemon(t *testing.T, serve func(net.Conn, request)) string {
 				return
 			}
 			var req request
-			line, _ := bufio.NewReader(conn).ReadBytes('\n')
+			in := bufio.NewReader(conn)
+			line, _ := in.ReadBytes('\n')
+			if req.Progress = strings.Contains(string(line), api.MethodReportProgress); req.Progress {
+				line, _ = in.ReadBytes('\n')
+			}
 			if err := json.Unmarshal(line, &req); err != nil {
 				t.Errorf("request %q: %v", line, err)
 			}
@@ -56,12 +62,14 @@ func daemon(t *testing.T, serve func(net.Conn, request)) string {
 	return socket
 }
 
-func answering(t *testing.T, reply string) (*api.Client, <-chan request) {
+// answering gives each connection the next of replies, and the last to all further ones.
+func answering(t *testing.T, replies ...string) (*api.Client, <-chan request) {
 	t.Helper()
 	seen := make(chan request, 8)
 	return api.NewClient(daemon(t, func(conn net.Conn, req request) {
 		seen <- req
-		_, _ = io.WriteString(conn, reply)
+		_, _ = io.WriteString(conn, replies[0])
+		replies = replies[min(1, len(replies)-1):]
 	})), seen
 }
 

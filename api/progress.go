@@ -27,3 +27,9 @@ type progressKey struct{}
 func WithProgress(ctx context.Context, report func(message string)) context.Context {
 	return context.WithValue(ctx, progressKey{}, report)
 }
+
+// progressOf returns nil unless the caller wants progress.
+func progressOf(ctx context.Context) func(string) {
+	report, _ := ctx.Value(progressKey{}).(func(string))
+	return report
+}
