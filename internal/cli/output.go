@@ -24,12 +24,25 @@ func (a *app) print(result any, tables ...table) {
 		a.printJSON(result)
 		return
 	}
-	for i, t := range tables {
+	for i, t := range slices.DeleteFunc(tables, func(t table) bool { return len(t) == 0 }) {
 		if i > 0 {
 			a.out.WriteByte('\n')
 		}
 		t.writeTo(&a.out, wantsColour(a.stdout))
 	}
+}
+
+// withoutEmpty drops those of the named columns that have nothing under their heading.
+func (t table) withoutEmpty(headings ...string) table {
+	for _, heading := range headings {
+		i := slices.Index(t[0], heading)
+		if !slices.ContainsFunc(t[1:], func(row []string) bool { return row[i] != "" }) {
+			for r, row := range t {
+				t[r] = slices.Delete(row, i, i+1)
+			}
+		}
+	}
+	return t
 }
 
 // writeTo colours the columns whose heading says that they hold a state.

@@ -67,8 +67,9 @@ func (a *app) statusCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "status",
 		Short: "Say whether the daemon can serve requests",
-		Long:  "Show the daemon and what it depends on. The exit status is 0 when it is ready, and 8 when it is not.",
-		Args:  atMost(0),
+		Long: "Show the daemon, what it depends on, and the requests that wait for GPUs.\n" +
+			"The exit status is 0 when it is ready, and 8 when it is not.",
+		Args: atMost(0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			ctx, cancel := context.WithTimeout(cmd.Context(), queryTimeout)
 			defer cancel()
@@ -76,7 +77,7 @@ func (a *app) statusCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			a.print(status, summaryRows(status), componentRows(status.Components))
+			a.print(status, summaryRows(status), componentRows(status.Components), queueRows(status.Queue))
 			if !status.Ready {
 				a.exit = exitStatus(api.ErrUnavailable)
 			}

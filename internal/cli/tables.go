@@ -1,9 +1,10 @@
 package cli
 
 import (
-	"slices"
+	"cmp"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 )
@@ -12,23 +13,54 @@ func attachmentRows(attachments []api.Attachment) table {
 	if len(attachments) == 0 {
 		return nil
 	}
-	gangs := slices.ContainsFunc(attachments, func(a api.Attachment) bool { return a.Gang != "" })
-	var rows table
-	add := func(gang string, cells ...string) {
-		if gangs {
-			cells = append(cells, gang)
-		}
-		rows = append(rows, cells)
-	}
-	add("GANG", "NAMESPACE", "POD", "CONTAINER", "INDEX", "UUID", "DEVICE", "STATE")
+	rows := table{{"NAMESPACE", "POD", "CONTAINER", "INDEX", "UUID", "DEVICE", "STATE", "GANG", "TIME LEFT", "IDLE LIMIT"}}
 	for _, a := range attachments {
-		var index, device string
+		var index, left, idle string
 		if a.GPU.UUID != "" {
-			index, device = strconv.Itoa(a.GPU.Index), deviceOf(a.GPU)
+			index = strconv.Itoa(a.GPU.Index)
 		}
-		add(a.Gang, a.Namespace, a.Pod, a.Container, index, a.GPU.UUID, device, string(a.State))
+		if a.State != api.StateDetached {
+			left, idle = timeLeft(a.ExpiresAt), idleLimit(a)
+		}
+		rows = append(rows, []string{a.Namespace, a.Pod, a.Container, index, a.GPU.UUID, deviceOf(a.GPU), string(a.State), a.Gang, left, idle})
+	}
+	return rows.withoutEmpty("GANG", "TIME LEFT", "IDLE LIMIT")
+}
+
+func idleLimit(a api.Attachment) string {
+	if a.Idle == 0 {
+		return ""
+	}
+	return brief(time.Duration(a.Idle)) + "/" + string(cmp.Or(a.IdlePolicy, api.IdleUnheld))
+}
+
+func queueRows(queue []api.Waiter) table {
+	if len(queue) == 0 {
+		return nil
+	}
+	rows := table{{"PLACE", "NAMESPACE", "POD", "CONTAINER", "COUNT", "RESOURCE", "SOURCE", "WAITED", "TIME LEFT", "BLOCKING", "REASON"}}
+	for _, w := range queue {
+		rows = append(rows, []string{
+			strconv.Itoa(w.Place), w.Namespace, w.Pod, w.Container, strconv.Itoa(w.Count), w.Resource, w.Source,
+			brief(time.Since(w.Since)), timeLeft(w.Until), yesOrNo(w.Blocking), w.Reason,
+		})
 	}
 	return rows
+}
+
+func timeLeft(end time.Time) string {
+	if end.IsZero() {
+		return ""
+	}
+	return brief(time.Until(end))
+}
+
+// brief writes a duration in at most two units, such as 1h59m or 2m30s. One that has passed is 0s.
+func brief(d time.Duration) string {
+	if d = max(d, 0).Round(time.Second); d >= time.Hour {
+		return strings.Replace(strings.TrimSuffix(d.Truncate(time.Minute).String(), "0s"), "h0m", "h", 1)
+	}
+	return strings.Replace(d.String(), "m0s", "m", 1)
 }
 
 func gpuRows(gpus []api.GPUStatus) table {
