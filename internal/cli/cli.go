@@ -108,6 +108,7 @@ func (a *app) rootCommand() *cobra.Command {
 		a.versionCommand(),
 		a.completionCommand(),
 	)
+	a.addCompletion(root)
 	return root
 }
 
