@@ -12,7 +12,7 @@ import (
 const lookEvery = 500 * time.Millisecond
 
 // follow logs what becomes of the kubelet, and wires the daemon anew whenever the kubelet's paths change.
-func (s *service) follow(ctx context.Context, f *discover.Follower, next func() (*node, error), log *slog.Logger) error {
+func (s *service) follow(ctx context.Context, f *discover.Follower, next func() (*node, error), looked chan<- struct{}, log *slog.Logger) error {
 	var last discover.Kubelet
 	var lastErr string
 	for tick := time.Tick(lookEvery); ; {
@@ -31,6 +31,10 @@ func (s *service) follow(ctx context.Context, f *discover.Follower, next func() 
 			if err := s.replace(next); err != nil {
 				return err
 			}
+		}
+		select {
+		case looked <- struct{}{}:
+		default:
 		}
 		select {
 		case <-ctx.Done():

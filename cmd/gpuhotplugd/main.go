@@ -11,13 +11,13 @@ import (
 	"path/filepath"
 	"syscall"
 
-	"github.com/coreos/go-systemd/v22/daemon"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
 	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpu"
+	"github.com/gpuhotplug/gpuhotplug/internal/notify"
 	"github.com/gpuhotplug/gpuhotplug/internal/server"
 	"github.com/gpuhotplug/gpuhotplug/internal/version"
 )
@@ -63,6 +63,8 @@ func run(cfg config.Config) error {
 }
 
 func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log *slog.Logger) error {
+	explainReadOnly(filepath.Dir(cfg.Socket), log)
+	explainReadOnly(cfg.StateDir, log)
 	// First, since it is what keeps a second daemon from touching anything.
 	listener, err := server.Listen(cfg.Socket)
 	if err != nil {
@@ -93,11 +95,13 @@ func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log
 	defer func() { svc.node.stop() }()
 
 	log.Info("serving", "version", version.String(), "socket", cfg.Socket, "cgroups", cgroups.String())
-	if _, err := daemon.SdNotify(true, daemon.SdNotifyReady); err != nil {
-		return fmt.Errorf("tell systemd that the daemon is ready: %w", err)
+	if err := notify.Ready(); err != nil {
+		return err
 	}
 	running, ctx := errgroup.WithContext(ctx)
-	running.Go(func() error { return svc.follow(ctx, follower, next, log) })
+	looked := make(chan struct{}, 1)
+	running.Go(func() error { svc.report(ctx, looked, log); return nil })
+	running.Go(func() error { return svc.follow(ctx, follower, next, looked, log) })
 	running.Go(func() error { return server.Serve(ctx, listener, &svc, log) })
 	return running.Wait()
 }
