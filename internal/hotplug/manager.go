@@ -28,6 +28,8 @@ type Manager struct {
 
 	// kick tells Run that a request has changed the ledger.
 	kick chan struct{}
+	// turned has a value once Run has gone round.
+	turned chan struct{}
 
 	mu    sync.Mutex
 	notes map[target.Target]note
@@ -63,7 +65,7 @@ func New(parts Parts, bootID string) *Manager {
 			a.Phase, a.Leave = ledger.Releasing, ledger.Leave{Reason: ledger.Rebooted, OnBusy: ledger.Wait}
 		}
 	})
-	return &Manager{parts: parts, pool: semaphore.NewWeighted(1), kick: make(chan struct{}, 1), notes: map[target.Target]note{}}
+	return &Manager{parts: parts, pool: semaphore.NewWeighted(1), kick: make(chan struct{}, 1), turned: make(chan struct{}, 1), notes: map[target.Target]note{}}
 }
 
 func (m *Manager) noteOf(t target.Target) note {

@@ -45,6 +45,7 @@ func (m *Manager) Run(ctx context.Context) {
 			}
 		}
 		m.endRebuild(ctx)
+		nudge(m.turned)
 
 		select {
 		case <-ctx.Done():
