@@ -21,7 +21,8 @@ func TestTables(t *testing.T) {
 			Warnings: []api.Warning{{Code: api.WarnNoUVM, Message: "no nvidia-uvm"}},
 		},
 		gpus: []api.GPUStatus{
-			{GPU: gpu, State: api.GPUAttached, Holders: []api.Holder{{Namespace: "ml", Pod: "notebook", Container: "main"}}},
+			{GPU: gpu, State: api.GPUAttached, Holders: []api.Holder{{Namespace: "ml", Pod: "notebook", Container: "main"}},
+				Usage: api.Usage{Memory: &api.Memory{UsedBytes: 1 << 30, TotalBytes: 80 << 30}, UtilizationPercent: new(0)}},
 			{GPU: api.GPU{Index: 1}, State: api.GPUUnavailable},
 		},
 		status: api.Status{Version: "1.0.0", Components: []api.Component{{Name: "credential", Detail: "run setup"}}},
@@ -33,9 +34,9 @@ ml         job       main       -      -      -             reserving  -
 `, Stderr: `warning: no nvidia-uvm (no-uvm)
 note: a process that has already initialised CUDA must be restarted to see a new GPU
 `},
-		"gpus": {Stdout: `INDEX  UUID   DEVICE        NAME         STATE        HOLDERS
-0      GPU-a  /dev/nvidia3  NVIDIA H100  attached     ml/notebook/main
-1      -      -             -            unavailable  -
+		"gpus": {Stdout: `INDEX  UUID   DEVICE        NAME         STATE        MEMORY         UTIL  HOLDERS
+0      GPU-a  /dev/nvidia3  NVIDIA H100  attached     1024/81920MiB  0%    ml/notebook/main
+1      -      -             -            unavailable  -              -     -
 `},
 		"status": {Exit: 8, Stdout: `Ready:        no
 Version:      1.0.0

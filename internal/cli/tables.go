@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"fmt"
 	"strconv"
 	"strings"
 	"time"
@@ -67,14 +68,21 @@ func gpuRows(gpus []api.GPUStatus) table {
 	if len(gpus) == 0 {
 		return nil
 	}
-	rows := table{{"INDEX", "UUID", "DEVICE", "NAME", "STATE", "HOLDERS"}}
+	rows := table{{"INDEX", "UUID", "DEVICE", "NAME", "STATE", "MEMORY", "UTIL", "HOLDERS"}}
 	for _, gpu := range gpus {
 		holders := make([]string, len(gpu.Holders))
 		for i, h := range gpu.Holders {
 			holders[i] = h.Namespace + "/" + h.Pod + "/" + h.Container
 		}
+		var memory, utilisation string
+		if gpu.Memory != nil {
+			memory = fmt.Sprintf("%d/%dMiB", gpu.Memory.UsedBytes>>20, gpu.Memory.TotalBytes>>20)
+		}
+		if gpu.UtilizationPercent != nil {
+			utilisation = fmt.Sprintf("%d%%", *gpu.UtilizationPercent)
+		}
 		rows = append(rows, []string{
-			strconv.Itoa(gpu.Index), gpu.UUID, deviceOf(gpu.GPU), gpu.Name, string(gpu.State), strings.Join(holders, ","),
+			strconv.Itoa(gpu.Index), gpu.UUID, deviceOf(gpu.GPU), gpu.Name, string(gpu.State), memory, utilisation, strings.Join(holders, ","),
 		})
 	}
 	return rows
