@@ -95,11 +95,11 @@ func (d *document) assign(prefix string, node *unstable.Node) error {
 	if i < 0 {
 		return fmt.Errorf("%s: unknown key %.80q: the nearest valid key is %s", where, name, nearest(name, d.settings))
 	}
-	// A number is read as its text, for the sake of cpu = 0.05.
-	if value.Kind != unstable.String && value.Kind != unstable.Float {
-		return fmt.Errorf("%s: %s: the value must be a string in quotes, such as %q", where, name, d.settings[i].value)
+	text, err := d.settings[i].text(value)
+	if err == nil {
+		err = d.settings[i].set(text)
 	}
-	if err := d.settings[i].set(string(value.Data)); err != nil {
+	if err != nil {
 		return fmt.Errorf("%s: %s: %w", where, name, err)
 	}
 	return nil

@@ -1,0 +1,51 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/pelletier/go-toml/v2/unstable"
+)
+
+// kind is the type that the setting has in the file. A string does for any.
+func (s setting) kind() unstable.Kind {
+	switch s.key {
+	case namespacesKey:
+		return unstable.Array
+	case podCapKey, namespaceCapKey:
+		return unstable.Integer
+	}
+	return unstable.String
+}
+
+// text returns a value of the file as the setting's flag would have it.
+func (s setting) text(value *unstable.Node) (string, error) {
+	switch kind := s.kind(); {
+	case value.Kind == unstable.String:
+	case kind == unstable.Array:
+		return commaSeparated(value)
+	case value.Kind == kind, value.Kind == unstable.Float: // a float is read as its text, for the sake of cpu = 0.05
+	case kind == unstable.Integer:
+		return "", fmt.Errorf("the value must be a whole number, such as %s", s.value)
+	default:
+		return "", fmt.Errorf("the value must be a string in quotes, such as %q", s.value)
+	}
+	return string(value.Data), nil
+}
+
+func commaSeparated(list *unstable.Node) (string, error) {
+	notNames := errors.New(`the value must be a list of names in quotes, such as ["ml", "research"]`)
+	if list.Kind != unstable.Array {
+		return "", notNames
+	}
+	var names []string
+	for items := list.Children(); items.Next(); {
+		item := items.Node()
+		if item.Kind != unstable.String || len(item.Data) == 0 {
+			return "", notNames
+		}
+		names = append(names, string(item.Data))
+	}
+	return strings.Join(names, ","), nil
+}
