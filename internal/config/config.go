@@ -30,6 +30,8 @@ type Config struct {
 	LogLevel   slog.Level
 	SlavePod   SlavePod
 
+	SelfService SelfService
+
 	// These are empty for the daemon to find.
 	CRISocket, DockerSocket, KubeletDir, NVMLLibrary string
 
@@ -54,6 +56,8 @@ func defaults() Config {
 		Kubeconfig: "/etc/gpuhotplug/kubeconfig",
 		LogLevel:   slog.LevelInfo,
 		SlavePod:   SlavePod{CPU: resource.MustParse("50m")},
+
+		SelfService: selfServiceDefaults(),
 	}
 }
 

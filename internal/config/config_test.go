@@ -59,6 +59,7 @@ func TestEverySettingByFileAndByFlag(t *testing.T) {
 		Socket: "/s", StateDir: "/state", Kubeconfig: "/k", CRISocket: "/cri", KubeletDir: "/kubelet",
 		DockerSocket: "/docker", NVMLLibrary: "/nvml.so",
 		LogLevel: slog.LevelDebug, SlavePod: SlavePod{CPU: resource.MustParse("100m"), Image: "pause:3"},
+		SelfService: selfServiceDefaults(),
 	}
 	const top = `socket = "unix:///s"
 state_dir = "/state/"

@@ -25,7 +25,7 @@ type setter func(text string) error
 func (s setting) flag() string { return strings.NewReplacer("_", "-", ".", "-").Replace(s.key) }
 
 func (c *Config) settings() []setting {
-	return []setting{
+	return append([]setting{
 		{"socket", c.Socket, socketPath(&c.Socket), "`path` to listen on; also GPUHOTPLUG_SOCKET"},
 		{"state_dir", c.StateDir, path(&c.StateDir), "`folder` of the ledger"},
 		{"kubeconfig", c.Kubeconfig, path(&c.Kubeconfig), "`file` with the credential that gpuhotplugctl setup wrote"},
@@ -36,7 +36,7 @@ func (c *Config) settings() []setting {
 		{"log_level", strings.ToLower(c.LogLevel.String()), level(&c.LogLevel), "`level`: debug, info, warn or error"},
 		{"slave_pod.cpu", c.SlavePod.CPU.String(), cpu(&c.SlavePod.CPU), "CPU `quantity` of each slave pod, above 0 and below 1"},
 		{"slave_pod.image", c.SlavePod.Image, image(&c.SlavePod.Image), "`image` of slave pods (default: the node's sandbox image)"},
-	}
+	}, c.SelfService.settings()...)
 }
 
 // optional also takes an empty text, which leaves the value for the daemon to find.
