@@ -112,10 +112,7 @@ func (p *Pool) create(ctx context.Context, path string, pod *corev1.Pod) error {
 		pod.Spec.Containers[0].Lifecycle = nil // before Kubernetes 1.30 there is no sleep action
 		err = client.Create(ctx, path, pod, nil)
 	}
-	if errors.Is(err, api.ErrNotFound) || errors.Is(err, api.ErrDenied) {
-		return kube.WithSetupHint(api.Errorf(api.ErrDenied, "create a slave pod: %w", err))
-	}
-	return err
+	return refusal(ctx, client, err)
 }
 
 // Release deletes slave pods, and waits until both the scheduler and the kubelet have their GPUs back.

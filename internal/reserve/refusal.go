@@ -1,0 +1,51 @@
+package reserve
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+)
+
+const exemptUs = "exempt the namespace " + kube.SlaveNamespace + " from it"
+
+// refusal adds the next step to the API server's words on why it did not create a slave pod.
+// Its admission plugins have no codes of their own, so they are told apart by those words.
+func refusal(ctx context.Context, client *kube.Client, err error) error {
+	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil && client.Get(ctx, "/version", nil) == nil {
+		return api.Errorf(api.ErrUnavailable, "the API server answers, but did not create a slave pod in time: look for an admission webhook that hangs, and at etcd, then retry")
+	}
+	refused, ok := errors.AsType[*apierrors.StatusError](err)
+	if !ok {
+		return err
+	}
+	says := func(phrase string) bool { return strings.Contains(refused.Error(), phrase) }
+	advise := func(kind api.Kind, remedy string) error {
+		return api.Errorf(kind, "create a slave pod: %w: %s", err, remedy)
+	}
+	switch {
+	case says("failed calling webhook"):
+		return advise(api.ErrUnavailable, "repair the webhook, or "+exemptUs)
+	case says("admission webhook"), says("ValidatingAdmissionPolicy") && !says("'"+kube.SlavePolicy+"'") && !says("'"+kube.PriorityPolicy+"'"):
+		return advise(api.ErrDenied, exemptUs)
+	case says("exceeded quota"), says("failed quota"), says("status unknown for quota"):
+		return advise(api.ErrDenied, "raise or delete the quota; see `kubectl describe resourcequota -n "+kube.SlaveNamespace+"`")
+	case says(" usage per "):
+		return advise(api.ErrDenied, "change or delete the LimitRange; see `kubectl describe limitrange -n "+kube.SlaveNamespace+"`")
+	case apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause):
+		return kube.WithSetupHint(advise(api.ErrDenied, "wait until the namespace has gone"))
+	case says("cannot create resource"):
+		// The role goes with its namespace, and RBAC comes first.
+		if gone := client.Get(ctx, kube.Path("api", "v1", "namespaces", kube.SlaveNamespace), nil); apierrors.IsNotFound(gone) {
+			err = gone
+		}
+	case !errors.Is(err, api.ErrNotFound) && !errors.Is(err, api.ErrDenied):
+		return advise(api.ErrUnavailable, "check the control plane, then retry")
+	}
+	return kube.WithSetupHint(api.Errorf(api.ErrDenied, "create a slave pod: %w", err))
+}
