@@ -1,0 +1,48 @@
+package api
+
+import "context"
+
+// MethodDoctor checks everything that an attach depends on.
+const MethodDoctor = "doctor"
+
+// WarnInUse says that a container to which the scheduler did not give the GPU is using it.
+const WarnInUse = "in-use"
+
+// DoctorRequest asks for the node's checks and, when it names a pod, for that pod's too.
+type DoctorRequest struct {
+	// Namespace is "default" when empty. It is invalid without Pod.
+	Namespace string `json:"namespace,omitempty"`
+	Pod       string `json:"pod,omitempty"`
+}
+
+// DoctorResult is the answer to doctor.
+type DoctorResult struct {
+	Checks []Check `json:"checks"`
+}
+
+// Check is one finding.
+type Check struct {
+	// Name is stable across releases. It repeats when there is a finding for each of several containers or GPUs.
+	Name    string      `json:"name"`
+	Status  CheckStatus `json:"status"`
+	Message string      `json:"message"`
+	// Remedy is the next step, unless the status is [CheckOK].
+	Remedy string `json:"remedy,omitempty"`
+}
+
+// CheckStatus is the verdict of a [Check].
+type CheckStatus string
+
+// The verdicts.
+const (
+	CheckOK CheckStatus = "ok"
+	// CheckWarn deserves a look, or could not be checked.
+	CheckWarn CheckStatus = "warn"
+	// CheckFail keeps GPUs from being attached or from working.
+	CheckFail CheckStatus = "fail"
+)
+
+// Doctor checks the node, and changes nothing. A check that fails is not an error.
+func (c *Client) Doctor(ctx context.Context, req DoctorRequest) (DoctorResult, error) {
+	return call[DoctorResult](ctx, c, MethodDoctor, req, "")
+}

@@ -1,0 +1,168 @@
+package trespass
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/stall"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+const (
+	// lookEvery is how old a container's sighting can be. Its filter seldom changes once it runs.
+	lookEvery        = time.Minute
+	containersAtOnce = 8
+
+	// Every GPU has this major and one of these minors, so a look need not wake the driver.
+	gpuMajor  = 195
+	gpuMinors = 64
+)
+
+// Lookout remembers which containers can open any GPU, so that an attach need not read every cgroup.
+type Lookout struct {
+	parts Parts
+	guard stall.Guard
+	// seen is by container ID, and is only ever replaced.
+	seen atomic.Pointer[map[string]sighting]
+}
+
+// sighting is one run of a container.
+type sighting struct {
+	target target.Target
+	// ref is zero for one that does not run on the node's kernel.
+	ref        container.Ref
+	privileged bool
+	// minors are those of the GPUs that it could open.
+	minors []int
+
+	// described says that the next two have been read from its pod.
+	described, agent bool
+	requested        int
+}
+
+func (s sighting) reached(gpu device.GPU) bool {
+	return len(gpu.Nodes) > 0 && slices.Contains(s.minors, gpu.Minor)
+}
+
+// New returns a lookout that has seen nothing yet.
+func New(parts Parts) *Lookout {
+	l := &Lookout{parts: parts}
+	l.seen.Store(&map[string]sighting{})
+	return l
+}
+
+// Run looks at every container now and then, until ctx ends.
+func (l *Lookout) Run(ctx context.Context) {
+	for tick := time.Tick(lookEvery); ; {
+		_, _ = l.look(ctx, true) // Survey reports what goes wrong
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick:
+		}
+	}
+}
+
+// look returns the running containers. It reads the filters of the new ones, or of all.
+func (l *Lookout) look(ctx context.Context, all bool) ([]sighting, error) {
+	running, err := l.parts.Runtime.Containers(ctx)
+	if err != nil {
+		return nil, err
+	}
+	ids, before := slices.Collect(maps.Keys(running)), *l.seen.Load()
+	seen := make([]sighting, len(ids))
+	var looking errgroup.Group
+	looking.SetLimit(containersAtOnce)
+	for i, id := range ids {
+		s, known := before[id]
+		if seen[i] = s; known && !all || running[id].Namespace == kube.SlaveNamespace {
+			continue
+		}
+		looking.Go(func() (err error) {
+			if seen[i], err = l.sight(ctx, id, running[id], s); err != nil {
+				return fmt.Errorf("container %v: %w", running[id], err)
+			}
+			return nil
+		})
+	}
+	err = looking.Wait()
+	after := map[string]sighting{}
+	for i, id := range ids {
+		if seen[i].target.Complete() {
+			after[id] = seen[i]
+		}
+	}
+	l.seen.Store(&after)
+	return seen, err
+}
+
+// sight brings s, which is zero for a new container, up to date. It stays zero if there is reason to ask again.
+func (l *Lookout) sight(ctx context.Context, id string, t target.Target, s sighting) (sighting, error) {
+	if !s.target.Complete() {
+		c, running, err := l.parts.Runtime.Running(ctx, t)
+		if errors.Is(err, api.ErrUnsupported) {
+			return sighting{target: t}, nil
+		} else if !running || c.ID != id {
+			return s, err
+		}
+		ref, err := l.parts.Host.Locate(c.ID, c.PID)
+		if errors.Is(err, api.ErrUnavailable) { // it has just ended
+			return s, nil
+		} else if err != nil {
+			return s, err
+		}
+		s = sighting{target: t, ref: ref, privileged: c.Privileged}
+	}
+	if s.ref.ID == "" {
+		return s, nil
+	}
+	nodes := make([]device.Node, gpuMinors)
+	for minor := range nodes {
+		nodes[minor].Number = device.Number{Major: gpuMajor, Minor: uint32(minor)}
+	}
+	allowed, err := l.parts.Host.Allowed(s.ref, nodes)
+	s.minors = nil
+	for minor, ok := range allowed {
+		if ok {
+			s.minors = append(s.minors, minor)
+		}
+	}
+	if len(s.minors) > 0 && !s.described {
+		// Without its pod it is judged all the same, as a tenant's.
+		if pod, _ := l.parts.Cluster.WholePod(ctx, t.Namespace, t.Pod); pod != nil {
+			s.described, s.agent, s.requested = true, isAgent(pod), gpusRequested(pod, t.Container)
+		}
+	}
+	return s, err
+}
+
+// isAgent knows a node's own pods by their controller, which for a static pod's mirror is the Node.
+func isAgent(pod *corev1.Pod) bool {
+	owner := metav1.GetControllerOf(pod)
+	return owner != nil && (owner.Kind == "DaemonSet" || owner.Kind == "Node")
+}
+
+func gpusRequested(pod *corev1.Pod, name string) (n int) {
+	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+		for resource, amount := range c.Resources.Limits {
+			if c.Name == name && strings.HasPrefix(string(resource), "nvidia.com/") {
+				n += int(amount.Value())
+			}
+		}
+	}
+	return n
+}
