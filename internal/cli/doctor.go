@@ -1,0 +1,92 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// pingTimeout is how long a daemon may take over list, which waits for nothing, before it counts as hung.
+const pingTimeout = 5 * time.Second
+
+func (a *app) doctorCommand() *cobra.Command {
+	var req api.DoctorRequest
+	cmd := &cobra.Command{
+		Use:   "doctor [POD]",
+		Short: "Find out what keeps GPUs from being attached or from working",
+		Long: "Check everything that an attach depends on, and give a remedy for each failure. Also name the containers\n" +
+			"that can open a GPU which the scheduler did not give them. With POD, say whether that pod can be given\n" +
+			"a GPU, and whether it can open those that it has.\n\n" +
+			"It changes nothing. When the daemon does not answer, `gpuhotplugd --doctor` runs the checks in its place.\n" +
+			"The exit status is 1 when a check fails, and 0 when there are only warnings.\n\n" + podHelp,
+		Example: "  gpuhotplugctl doctor\n  gpuhotplugctl doctor ml/notebook",
+		Args:    atMost(1),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if len(args) > 0 {
+				if req.Namespace, req.Pod, err = splitPod(args[0], req.Namespace); err != nil {
+					return err
+				}
+			} else if req.Namespace != "" {
+				return errors.New("-n is the namespace of a pod: name the pod, or leave it out")
+			}
+			result, err := a.examine(cmd.Context(), req)
+			if err != nil {
+				return err
+			}
+			a.printChecks(result)
+			if slices.ContainsFunc(result.Checks, func(c api.Check) bool { return c.Status == api.CheckFail }) {
+				a.exit = exitStatus(api.ErrInternal)
+			}
+			return nil
+		},
+	}
+	cmd.Flags().StringVarP(&req.Namespace, "namespace", "n", "", "the pod's `namespace` (default \"default\")")
+	return cmd
+}
+
+func (a *app) examine(ctx context.Context, req api.DoctorRequest) (api.DoctorResult, error) {
+	result, err := a.askDoctor(ctx, req)
+	if !errors.Is(err, api.ErrUnavailable) || ctx.Err() != nil {
+		return result, err
+	}
+	down := api.Check{
+		Name: "daemon", Status: api.CheckFail, Message: "gpuhotplugd does not answer at " + a.socket,
+		Remedy: "run `systemctl restart gpuhotplugd`; `journalctl -u gpuhotplugd` says why it stopped",
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		down.Message = "gpuhotplugd hangs: it accepts connections at " + a.socket + ", and does not answer"
+	}
+	checks, err := examineWithoutDaemon(ctx, req)
+	return api.DoctorResult{Checks: append([]api.Check{down}, checks...)}, err
+}
+
+func (a *app) askDoctor(ctx context.Context, req api.DoctorRequest) (api.DoctorResult, error) {
+	ping, cancel := context.WithTimeout(ctx, pingTimeout)
+	defer cancel()
+	if _, err := a.client().List(ping, api.ListRequest(req)); err != nil {
+		return api.DoctorResult{}, err
+	}
+	ctx, cancel = context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
+	return a.client().Doctor(ctx, req)
+}
+
+// printChecks puts each remedy under its finding, and one that several share under the last.
+func (a *app) printChecks(result api.DoctorResult) {
+	rows := table{{"STATUS", "CHECK", "MESSAGE"}}
+	counts := map[api.CheckStatus]int{}
+	for i, c := range result.Checks {
+		counts[c.Status]++
+		rows = append(rows, []string{string(c.Status), c.Name, c.Message})
+		if c.Remedy != "" && (i+1 == len(result.Checks) || result.Checks[i+1].Remedy != c.Remedy) {
+			rows = append(rows, []string{" ", " ", "-> " + c.Remedy})
+		}
+	}
+	a.print(result, rows, table{{fmt.Sprintf("%d ok, %d warn, %d fail", counts[api.CheckOK], counts[api.CheckWarn], counts[api.CheckFail])}})
+}

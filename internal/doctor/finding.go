@@ -1,0 +1,51 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+const (
+	runSetup   = "run `gpuhotplugctl setup --kubeconfig ADMIN_KUBECONFIG` on this node"
+	seeJournal = "see `journalctl -u gpuhotplugd`, and run doctor again"
+)
+
+// findings are what one check has to say. They get its name later.
+type findings []api.Check
+
+func ok(format string, args ...any) findings {
+	return findings{{Status: api.CheckOK, Message: fmt.Sprintf(format, args...)}}
+}
+
+func warn(message, remedy string) findings {
+	return findings{{Status: api.CheckWarn, Message: message, Remedy: remedy}}
+}
+
+func fail(message, remedy string) findings {
+	return findings{{Status: api.CheckFail, Message: message, Remedy: remedy}}
+}
+
+// or returns f, or otherwise if there is nothing to say.
+func (f findings) or(otherwise findings) findings {
+	if len(f) == 0 {
+		return otherwise
+	}
+	return f
+}
+
+// explain splits an error into its cause and its next step, so that doctor and attach say the same.
+// An error with a kind has that step after its last colon, unless it ends in the API server's words.
+func explain(err error) (cause, remedy string) {
+	text := err.Error()
+	refused, quoted := errors.AsType[*apierrors.StatusError](err)
+	i := strings.LastIndex(text, ": ")
+	if i < 0 || api.AsError(err).Kind == api.ErrInternal || quoted && strings.HasSuffix(text, refused.Error()) {
+		return strings.ReplaceAll(text, "\n", "; "), seeJournal
+	}
+	return strings.ReplaceAll(text[:i], "\n", "; "), text[i+2:]
+}

@@ -1,0 +1,49 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+// This file checks that a slave pod would get past the API server, the scheduler and the kubelet.
+
+func (e *exam) nodeState(context.Context) (found findings) {
+	name := e.node.Name
+	if e.node.Spec.Unschedulable {
+		found = fail("node "+name+" is cordoned", "run `kubectl uncordon "+name+"` when its maintenance is over")
+	}
+	for _, c := range e.node.Status.Conditions {
+		// Under any pressure but that on memory, the kubelet turns a Guaranteed pod away.
+		pressure := (c.Type == corev1.NodeDiskPressure || c.Type == corev1.NodePIDPressure) && c.Status == corev1.ConditionTrue
+		if pressure || c.Type == corev1.NodeReady && c.Status != corev1.ConditionTrue {
+			found = append(found, warn(fmt.Sprintf("%s is %s (%s), so the kubelet may not admit a slave pod", c.Type, c.Status, c.Message),
+				"see `kubectl describe node "+name+"`")...)
+		}
+	}
+	return found.or(ok("%s is ready", name))
+}
+
+func (e *exam) slavePod(ctx context.Context) findings {
+	claim := reserve.Claim{Target: target.Target{Namespace: corev1.NamespaceDefault, Pod: "doctor", PodUID: "none", Container: "none"}}
+	if len(e.offered) > 0 {
+		claim.Resource = e.offered[0].Resource
+	}
+	if err := e.Pool.Rehearse(ctx, claim, 1); err != nil {
+		return fail(explain(err))
+	}
+	return ok("the API server accepts one in namespace %s, as a dry run", kube.SlaveNamespace)
+}
+
+func (e *exam) room(ctx context.Context) findings {
+	left, err := e.Pool.Room(ctx)
+	if err != nil {
+		return fail(explain(err))
+	}
+	return ok("%s", left)
+}
