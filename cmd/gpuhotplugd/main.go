@@ -54,6 +54,9 @@ func run(cfg config.Config) error {
 	if err != nil {
 		return err
 	}
+	if cfg.Doctor {
+		return examine(cfg, cgroups)
+	}
 	if cfg.Thaw {
 		return cgroups.Thaw()
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
 	"github.com/gpuhotplug/gpuhotplug/internal/cri"
 	"github.com/gpuhotplug/gpuhotplug/internal/discover"
+	"github.com/gpuhotplug/gpuhotplug/internal/doctor"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpu"
 	"github.com/gpuhotplug/gpuhotplug/internal/hotplug"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
@@ -32,6 +33,7 @@ type node struct {
 	pool     *reserve.Pool
 	driver   *gpu.Driver
 	follower *discover.Follower
+	doctor   doctor.Parts
 	// paths are those that runtime and pool were dialled at.
 	paths discover.Paths
 
@@ -47,7 +49,7 @@ func assemble(cfg config.Config, follower *discover.Follower, driver *gpu.Driver
 	}
 	bootID := strings.TrimSpace(string(text))
 	n := &node{cgroups: cgroups, cluster: kube.NewCluster(cfg.Kubeconfig, bootID), driver: driver, follower: follower, paths: follower.Paths()}
-	if n.ledger, err = ledger.Open(cfg.StateDir, log); err != nil {
+	if n.ledger, err = openLedger(cfg, log); err != nil {
 		return nil, err
 	}
 	if n.runtime, err = cri.Dial(n.paths.CRISocket, cri.WithDockerSocket(cfg.DockerSocket)); err != nil {
@@ -67,6 +69,7 @@ func assemble(cfg config.Config, follower *discover.Follower, driver *gpu.Driver
 		Ledger: n.ledger.Ledger, Cluster: n.cluster, Runtime: n.runtime, Pool: n.pool, Driver: n.driver,
 		Devices: host, Processes: host, Record: n.recorder.Record, Log: log,
 	}, bootID)
+	n.wireDoctor(cfg, host, log)
 	return n, nil
 }
 
@@ -74,7 +77,7 @@ func (n *node) start() {
 	n.serving, n.retire = context.WithCancel(context.Background())
 	ctx, cancel := context.WithCancel(context.Background())
 	var tasks sync.WaitGroup
-	for _, task := range []func(context.Context){n.pool.Run, n.recorder.Run, n.Run} {
+	for _, task := range []func(context.Context){n.pool.Run, n.recorder.Run, n.doctor.Lookout.Run, n.Run} {
 		tasks.Go(func() { task(ctx) })
 	}
 	n.stop = sync.OnceFunc(func() {

@@ -104,6 +104,7 @@ func (a *app) rootCommand() *cobra.Command {
 		a.listCommand(),
 		a.gpusCommand(),
 		a.statusCommand(),
+		a.doctorCommand(),
 		a.setupCommand(),
 		a.versionCommand(),
 		a.completionCommand(),

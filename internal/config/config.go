@@ -38,8 +38,10 @@ type Config struct {
 	// File is the file that was read, or empty.
 	File string
 
-	// Version, CheckConfig and Thaw each ask the daemon to do one thing and exit.
-	Version, CheckConfig, Thaw bool
+	// Version, CheckConfig, Thaw and Doctor each ask the daemon to do one thing and exit.
+	Version, CheckConfig, Thaw, Doctor bool
+	// DoctorPod is the NAMESPACE/NAME of a pod that Doctor is to check too.
+	DoctorPod string
 }
 
 // SlavePod shapes the pods that hold reservations.
@@ -81,6 +83,8 @@ func load(args []string, stderr io.Writer, defaultFile string) (Config, error) {
 		return c, nil
 	}
 
+	c.Doctor = c.Doctor || flags.Changed("doctor-pod")
+
 	if err := c.readFile(); errors.Is(err, fs.ErrNotExist) && !flags.Changed("config") {
 		c.File = ""
 	} else if err != nil {
@@ -114,6 +118,8 @@ func (c *Config) flags(stderr io.Writer, defaultFile string) *pflag.FlagSet {
 		flags.String(s.flag(), s.value, s.usage)
 	}
 	flags.BoolVar(&c.CheckConfig, "check-config", false, "check the settings, and exit")
+	flags.BoolVar(&c.Doctor, "doctor", false, "print the checks of gpuhotplugctl doctor as JSON, change nothing, and exit")
+	flags.StringVar(&c.DoctorPod, "doctor-pod", "", "`NAMESPACE/NAME` of a pod to check too; implies --doctor")
 	flags.BoolVar(&c.Thaw, "thaw", false, "thaw any container that a killed daemon left frozen, and exit")
 	flags.BoolVar(&c.Version, "version", false, "print the version, and exit")
 	return flags

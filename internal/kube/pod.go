@@ -14,20 +14,11 @@ const defaultContainerAnnotation = "kubectl.kubernetes.io/default-container"
 
 // Pod returns a pod, or false when the API server says that there is none of that name.
 func (c *Cluster) Pod(ctx context.Context, namespace, name string) (target.Pod, bool, error) {
-	client, node, err := c.Connect(ctx)
-	if err != nil {
+	pod, err := c.WholePod(ctx, namespace, name)
+	if pod == nil {
 		return target.Pod{}, false, err
 	}
-	var pod corev1.Pod
-	err = client.Get(ctx, Path("api", "v1", "namespaces", namespace, "pods", name), &pod)
-	if Gone(err, name) {
-		return target.Pod{}, false, nil
-	}
-	// Any JSON decodes as a pod without a UID, which would read as "another pod has its name now".
-	if err != nil || pod.Name != name || pod.UID == "" {
-		return target.Pod{}, false, Unexpected(err)
-	}
-	return describe(&pod, node), true, nil
+	return describe(pod, c.NodeName()), true, nil
 }
 
 func describe(pod *corev1.Pod, node string) target.Pod {

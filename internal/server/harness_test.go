@@ -24,6 +24,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // fakeService answers with empty results, but for the methods that a test sets.
 type fakeService struct {
+	Service
 	attach func(context.Context, api.AttachRequest) (api.Result, error)
 	detach func(context.Context, api.DetachRequest) (api.Result, error)
 }

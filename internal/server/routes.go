@@ -16,6 +16,7 @@ type Service interface {
 	List(context.Context, api.ListRequest) (api.ListResult, error)
 	GPUs(context.Context) (api.GPUsResult, error)
 	Status(context.Context) (api.Status, error)
+	Doctor(context.Context, api.DoctorRequest) (api.DoctorResult, error)
 }
 
 type route struct {
@@ -33,6 +34,7 @@ func routes(svc Service) map[string]route {
 		api.MethodList:   {call: withParams(svc.List)},
 		api.MethodGPUs:   {call: withoutParams(svc.GPUs)},
 		api.MethodStatus: {call: withoutParams(svc.Status)},
+		api.MethodDoctor: {call: withParams(svc.Doctor)},
 	}
 }
 
