@@ -1,0 +1,27 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/config"
+)
+
+// daemon describes gpuhotplugd, which has flags and no commands.
+func daemon() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "gpuhotplugd",
+		Short: "Give running containers GPUs, and take them back",
+		Long: `The daemon behind gpuhotplugctl(1). It runs as root on each GPU node, as the unit gpuhotplugd.service.
+Stopping or upgrading it leaves workloads as they are. An ordinary node needs no settings.
+Flags override the config file.
+
+Files:
+  /etc/gpuhotplug/config.toml       the settings, each with its default in a comment
+  /etc/gpuhotplug/kubeconfig        the credential that gpuhotplugctl setup writes
+  /var/lib/gpuhotplug               the ledger of attachments
+  /run/gpuhotplug/gpuhotplugd.sock  the JSON-RPC socket, for root only`,
+		Example: "  gpuhotplugd --check-config && systemctl restart gpuhotplugd",
+	}
+	cmd.Flags().AddFlagSet(config.Flags())
+	return cmd
+}
