@@ -3,13 +3,18 @@ export GOARCH := $(shell go env GOARCH)
 # A tag such as v1.2.3 gives 1.2.3. Without one, the number of commits keeps later packages newer.
 export VERSION ?= $(shell git describe --tags --match 'v[0-9]*' 2>/dev/null | sed 's/^v//; s/-/+/; s/-/./' | grep . \
 	|| echo 0.0.0+$$(git rev-list --count HEAD 2>/dev/null || echo 0))
+# Every date in the packages is the commit's, so that they can be reproduced.
+export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 # go-nvml calls functions that its own header marks as deprecated.
 export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
 NFPM_VERSION := v2.48.0
 LINT_VERSION := v2.12.2
+# That of RHEL 8.
+RELEASE_GLIBC := 2.28
 NFPM := $(GPUHOTPLUG_CACHE)/tools/nfpm-$(NFPM_VERSION)/nfpm
 LINT := $(GPUHOTPLUG_CACHE)/tools/golangci-lint-$(LINT_VERSION)/golangci-lint
+SYSROOT := $(GPUHOTPLUG_CACHE)/tools/glibc-$(RELEASE_GLIBC)/sysroot
 LDFLAGS := -s -w -X github.com/gpuhotplug/gpuhotplug/internal/version.version=$(VERSION)
 
 # How long `make chaos` runs, and `make fuzz` for each target.
@@ -17,16 +22,25 @@ CHAOS_TIME ?= 2m
 FUZZ_TIME ?= 30s
 
 .NOTPARALLEL:
-.PHONY: build packages demo demo-shell test chaos fuzz lint node clean
+.PHONY: build packages release docs demo demo-shell test chaos fuzz lint node clean
 
 build:
 	CGO_ENABLED=1 go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/gpuhotplugd
 	CGO_ENABLED=0 go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/gpuhotplugctl
 
 packages: build $(NFPM)
-	rm -rf dist && mkdir dist
-	$(NFPM) package --packager deb --target dist/
-	$(NFPM) package --packager rpm --target dist/
+	packaging/pack $(NFPM)
+
+# The same packages for older nodes, with no trace of where they were built. -trimpath is kept out of the other
+# targets, which would share no compiled package with `go test`. Without -B, gcc takes the machine's libc all the same.
+release: export CC := gcc --sysroot=$(SYSROOT) -B$(SYSROOT)/usr/lib64
+release: export GOFLAGS += -trimpath
+release: LDFLAGS += -buildid=
+release: $(SYSROOT) packages
+	packaging/check-glibc $(SYSROOT)
+
+docs:
+	CGO_ENABLED=0 go run ./packaging/reference markdown docs/cli.md
 
 demo: node packages
 	@test/demo/demo dist/gpuhotplug_*.deb
@@ -35,6 +49,7 @@ demo-shell: node packages
 	@test/demo/demo --shell dist/gpuhotplug_*.deb
 
 test: packages
+	@test/packages
 	@test/run
 
 chaos: node packages
@@ -57,6 +72,13 @@ clean:
 
 $(NFPM):
 	CGO_ENABLED=0 GOBIN=$(@D) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
+
+$(SYSROOT):
+	@command -v micromamba >/dev/null || { echo "the sysroot comes from conda-forge: put micromamba on the PATH" >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(@D) --override-channels --channel conda-forge \
+		sysroot_linux-$(subst amd64,64,$(subst arm64,aarch64,$(GOARCH)))=$(RELEASE_GLIBC)
+	ln -rs $(@D)/*-conda-linux-gnu/sysroot $@
 
 $(LINT):
 	CGO_ENABLED=0 GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)

@@ -1,11 +1,11 @@
-# `make packages` builds bin/ and sets VERSION and GOARCH.
+# `make packages` builds bin/, and packaging/pack fills STAGE and sets GLIBC.
 name: gpuhotplug
 version: ${VERSION}
 arch: ${GOARCH}
 platform: linux
 section: admin
 priority: optional
-maintainer: The gpuhotplug authors
+maintainer: ${MAINTAINER}
 homepage: https://github.com/gpuhotplug/gpuhotplug
 license: Apache-2.0
 description: |-
@@ -30,9 +30,46 @@ contents:
     dst: /etc/gpuhotplug/config.toml
     type: config|noreplace
     file_info: {mode: 0644}
-  - src: LICENSE
+  - src: ${STAGE}/*.1.gz
+    dst: /usr/share/man/man1/
+    expand: true
+    file_info: {mode: 0644}
+  - src: ${STAGE}/*.8.gz
+    dst: /usr/share/man/man8/
+    expand: true
+    file_info: {mode: 0644}
+  - src: ${STAGE}/completion.bash
+    dst: /usr/share/bash-completion/completions/gpuhotplugctl
+    expand: true
+    file_info: {mode: 0644}
+  - src: ${STAGE}/completion.fish
+    dst: /usr/share/fish/vendor_completions.d/gpuhotplugctl.fish
+    expand: true
+    file_info: {mode: 0644}
+
+  - src: ${STAGE}/completion.zsh
+    dst: /usr/share/zsh/vendor-completions/_gpuhotplugctl
+    packager: deb
+    expand: true
+    file_info: {mode: 0644}
+  - src: ${STAGE}/changelog.gz
+    dst: /usr/share/doc/gpuhotplug/changelog.gz
+    packager: deb
+    expand: true
+    file_info: {mode: 0644}
+  - src: packaging/copyright
     dst: /usr/share/doc/gpuhotplug/copyright
     packager: deb
+    file_info: {mode: 0644}
+  - src: packaging/lintian-overrides
+    dst: /usr/share/lintian/overrides/gpuhotplug
+    packager: deb
+    file_info: {mode: 0644}
+
+  - src: ${STAGE}/completion.zsh
+    dst: /usr/share/zsh/site-functions/_gpuhotplugctl
+    packager: rpm
+    expand: true
     file_info: {mode: 0644}
   - src: LICENSE
     dst: /usr/share/licenses/gpuhotplug/LICENSE
@@ -45,10 +82,13 @@ scripts:
   preremove: packaging/preremove.sh
   postremove: packaging/postremove.sh
 
+rpm:
+  buildhost: gpuhotplug
+
 overrides:
   deb:
     depends:
-      - libc6 (>= 2.34)
+      - libc6 (>= ${GLIBC})
   rpm:
     depends:
-      - glibc >= 2.34
+      - glibc >= ${GLIBC}

@@ -1,19 +1,25 @@
 #!/bin/sh
-# dpkg passes "configure" and the version before, if any. rpm passes the number of versions now installed.
+# The deb and the rpm run this after an install and after an upgrade.
 set -eu
-
-case "${1:-}:${2:-}" in
-configure: | 1:)
-	echo "To start gpuhotplug:"
-	echo "  gpuhotplugctl setup --kubeconfig ADMIN_KUBECONFIG"
-	echo "  systemctl enable --now gpuhotplugd"
-	;;
-esac
 
 # There is no systemd to tell while an image is being built.
 [ -d /run/systemd/system ] || exit 0
 
 systemctl daemon-reload || true
-# This starts nothing that was not running. Workloads keep their GPUs across it.
-systemctl try-restart gpuhotplugd.service ||
-	echo "gpuhotplugd did not restart: see 'journalctl -u gpuhotplugd'" >&2
+case $(systemctl is-active gpuhotplugd.service) in
+inactive | unknown)
+	if ! systemctl --quiet is-enabled gpuhotplugd.service; then
+		echo "To start gpuhotplug:"
+		echo "  gpuhotplugctl setup --kubeconfig ADMIN_KUBECONFIG"
+		echo "  systemctl enable --now gpuhotplugd"
+	fi
+	;;
+*)
+	# A daemon that runs is worth more than a new one that cannot start. Workloads keep their GPUs across a restart.
+	if ! gpuhotplugd --check-config >/dev/null; then
+		echo "warning: gpuhotplugd was not restarted: mend its config file, then run 'systemctl restart gpuhotplugd'" >&2
+	elif ! systemctl try-restart gpuhotplugd.service; then
+		echo "warning: gpuhotplugd did not restart: see 'journalctl -u gpuhotplugd'" >&2
+	fi
+	;;
+esac
