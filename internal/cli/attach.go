@@ -17,7 +17,7 @@ func (a *app) attachCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "attach POD",
 		Short: "Give a running container more GPUs",
-		Long:  "Give a running container more of this node's GPUs: all that are asked for, or none.\n\n" + podHelp,
+		Long:  "Give a running container more of this node's GPUs: all that are asked for, or none.\n\n" + podHelp + attachHelp,
 		Example: `  gpuhotplugctl attach notebook
   gpuhotplugctl attach ml/trainer -c main --count 2 --gang
   gpuhotplugctl attach notebook --gpu 3 --dry-run`,

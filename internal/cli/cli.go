@@ -79,6 +79,7 @@ func (a *app) rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "gpuhotplugctl",
 		Short: "Give a running container GPUs, and take them back",
+		Long:  rootHelp,
 		Args:  noSuchCommand,
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
 			a.showProgress(cmd)

@@ -17,7 +17,7 @@ func (a *app) detachCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "detach {POD | --id ID | --all}",
 		Short: "Take hot-plugged GPUs back",
-		Long:  "Take hot-plugged GPUs back. Without --gpu, all that were hot-plugged into the pod.\n\n" + podHelp,
+		Long:  "Take hot-plugged GPUs back. Without --gpu, all that were hot-plugged into the pod.\n\n" + podHelp + detachHelp,
 		Example: `  gpuhotplugctl detach notebook
   gpuhotplugctl detach ml/trainer --gpu 0,3 --force
   gpuhotplugctl detach --all`,
