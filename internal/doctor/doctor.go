@@ -24,8 +24,7 @@ import (
 type Parts struct {
 	Config config.Config
 	// Reload reads the settings as the next start of the daemon would.
-	Reload      func() (config.Config, error)
-	SelfService bool
+	Reload func() (config.Config, error)
 	// Root is where the host's files are. Paths are those that Runtime and Pool were dialled at.
 	Root  string
 	Paths discover.Paths
@@ -97,7 +96,7 @@ func (e *exam) checks() []check {
 		{"attachments", needs("runtime", "kubelet"), e.attachments},
 		{"access", needs("gpus", "runtime", "kubelet"), e.access},
 	}
-	if e.SelfService {
+	if e.Config.SelfService.On() {
 		checks = append(checks, check{"self-service", needs("api-server"), e.selfService})
 	}
 	if e.req.Pod != "" {

@@ -1,0 +1,33 @@
+package reserve
+
+import (
+	"net/http"
+	"testing"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+// The end-to-end tests have the real API server's words for quotas, webhooks and what setup makes.
+func TestARefusalGetsTheRemedyThatFitsIt(t *testing.T) {
+	for _, test := range []struct {
+		code          int
+		words, remedy string
+		kind          api.Kind
+	}{
+		{422, "ValidatingAdmissionPolicy 'theirs' with binding 'b' denied request", "exempt the namespace", api.ErrDenied},
+		{422, "ValidatingAdmissionPolicy '" + kube.SlavePolicy + "' with binding 'b' denied request", "if a permission or object is missing", api.ErrDenied},
+		{403, "minimum cpu usage per Container is 1, but request is 50m", "change or delete the LimitRange", api.ErrDenied},
+		{500, "etcdserver: mvcc: database space exceeded", "check the control plane", api.ErrUnavailable},
+	} {
+		c := newCluster(t)
+		c.intercept = func(w http.ResponseWriter, r *http.Request) bool {
+			if r.Method == http.MethodPost {
+				testenv.Refuse(w, test.code, test.words, "")
+			}
+			return r.Method == http.MethodPost || r.URL.Path == "/readyz"
+		}
+		testenv.WantError(t, c.start().Rehearse(t.Context(), claim, 1), test.kind, test.words+": "+test.remedy)
+	}
+}
