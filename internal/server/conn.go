@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sourcegraph/jsonrpc2"
@@ -25,6 +26,10 @@ type session struct {
 	cancel   context.CancelFunc
 	slots    *semaphore.Weighted
 	inFlight sync.WaitGroup
+
+	// wantsProgress is Handle's alone.
+	wantsProgress bool
+	subscribed    atomic.Bool
 }
 
 func (s *server) serveConn(ctx context.Context, conn *net.UnixConn, caller peer) {
@@ -74,14 +79,30 @@ func (c *session) Handle(_ context.Context, rpc *jsonrpc2.Conn, req *jsonrpc2.Re
 	if err := c.slots.Acquire(c.ctx, 1); err != nil {
 		return
 	}
+	withProgress := c.wantsProgress
+	c.wantsProgress = c.wantsProgress || req.Method == api.MethodReportProgress
 	c.inFlight.Go(func() {
 		defer c.slots.Release(1)
-		resp := c.server.answer(c.ctx, c.caller, req)
 		if req.Notif {
-			return
-		}
-		if err := rpc.SendResponse(c.ctx, resp); err != nil {
-			c.server.log.Debug("cannot answer", "peer", c.caller, "error", err)
+			c.server.answer(c.ctx, c.caller, req)
+		} else {
+			c.respond(rpc, req, withProgress)
 		}
 	})
+}
+
+// respond sends a call's progress, then its answer, then the events that it subscribed to.
+func (c *session) respond(rpc *jsonrpc2.Conn, req *jsonrpc2.Request, withProgress bool) {
+	sub := &subscription{session: c}
+	ctx, stop := context.WithValue(c.ctx, subscriptionKey{}, sub), func() {}
+	if withProgress {
+		ctx, stop = c.relayProgress(ctx, req.ID)
+	}
+	resp := c.server.answer(ctx, c.caller, req)
+	stop()
+	if err := rpc.SendResponse(c.ctx, resp); err != nil {
+		c.server.log.Debug("cannot answer", "peer", c.caller, "error", err)
+		return
+	}
+	sub.send(c.ctx)
 }

@@ -33,8 +33,10 @@ func (s *server) answer(ctx context.Context, caller peer, req *jsonrpc2.Request)
 	start := time.Now()
 	result, err := s.call(ctx, route.call, params)
 	if route.audited {
+		took := time.Since(start)
 		s.log.Info(req.Method, "peer", caller, "params", fmt.Sprintf("%.1024s", params),
-			outcome(result, err), "duration", time.Since(start).Round(time.Microsecond))
+			outcome(result, err), "duration", took.Round(time.Microsecond), "audit", true)
+		s.count(req.Method, err, took)
 	}
 	if err == nil {
 		err = resp.SetResult(result)
@@ -65,9 +67,9 @@ func outcome(result any, err error) slog.Attr {
 		return slog.Group("", "outcome", string(api.AsError(err).Kind), "error", err.Error())
 	}
 	changed, _ := result.(api.Result)
-	gpus := make([]string, len(changed.Attachments))
-	for i, attachment := range changed.Attachments {
-		gpus[i] = attachment.GPU.UUID
+	var gpus, pods []string
+	for _, a := range changed.Attachments {
+		gpus, pods = append(gpus, a.GPU.UUID), append(pods, a.Namespace+"/"+a.Pod)
 	}
-	return slog.Group("", "outcome", "ok", "gpus", strings.Join(gpus, ","))
+	return slog.Group("", "outcome", "ok", "gpus", strings.Join(gpus, ","), "pods", strings.Join(pods, ","))
 }

@@ -36,24 +36,38 @@ type server struct {
 	routes map[string]route
 	log    *slog.Logger
 	limits limits
+	count  func(method string, err error, took time.Duration)
 
 	served, lingering *semaphore.Weighted
 	running           sync.WaitGroup
 }
 
-// Serve answers requests until ctx ends. It then removes the socket, cancels the requests in flight,
-// and returns when they have ended. The lock is held until l is closed.
-func Serve(ctx context.Context, l *Listener, svc Service, log *slog.Logger) error {
-	return serve(ctx, l, svc, log, limits{connections: 256, inFlight: 32, write: 10 * time.Second})
+// Option adjusts [Serve].
+type Option func(*server)
+
+// CountWith passes each request that gets an audit line to count as well.
+func CountWith(count func(method string, err error, took time.Duration)) Option {
+	return func(s *server) { s.count = count }
 }
 
-func serve(ctx context.Context, l *Listener, svc Service, log *slog.Logger, lim limits) error {
+// Serve answers requests until ctx ends. It then removes the socket, cancels the requests in flight,
+// and returns when they have ended. The lock is held until l is closed.
+func Serve(ctx context.Context, l *Listener, svc Service, log *slog.Logger, options ...Option) error {
+	// Both leave room for other calls beside a full queue of waiting ones, and all the subscribers.
+	return serve(ctx, l, svc, log, limits{connections: 512, inFlight: 160, write: 10 * time.Second}, options...)
+}
+
+func serve(ctx context.Context, l *Listener, svc Service, log *slog.Logger, lim limits, options ...Option) error {
 	s := &server{
 		routes:    routes(svc),
 		log:       log,
 		limits:    lim,
+		count:     func(string, error, time.Duration) {},
 		served:    semaphore.NewWeighted(lim.connections),
 		lingering: semaphore.NewWeighted(maxLingering),
+	}
+	for _, option := range options {
+		option(s)
 	}
 	defer s.running.Wait()
 	ctx, cancel := context.WithCancel(ctx)

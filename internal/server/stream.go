@@ -3,6 +3,7 @@ package server
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
 	"io"
@@ -52,16 +53,34 @@ func (s *stream) ReadObject(v any) error {
 }
 
 func (s *stream) WriteObject(v any) error {
+	return s.write(v, func(line []byte) error {
+		_ = s.conn.SetWriteDeadline(time.Now().Add(s.writeTimeout)) // it fails only where the write does
+		_, err := s.conn.Write(line)
+		return err
+	})
+}
+
+// writePatiently has no deadline until ctx ends: a subscriber that was cut off could not be told why.
+func (s *stream) writePatiently(ctx context.Context, v any) error {
+	return s.write(v, func(line []byte) error {
+		_ = s.conn.SetWriteDeadline(time.Time{})
+		defer context.AfterFunc(ctx, func() { _ = s.conn.SetWriteDeadline(time.Now().Add(lastWrite)) })()
+		_, err := s.conn.Write(line)
+		return err
+	})
+}
+
+// lastWrite is how long a subscriber that does not read can hold up a shutdown.
+const lastWrite = time.Second
+
+func (s *stream) write(v any, send func(line []byte) error) error {
 	line, err := json.Marshal(v)
 	if err != nil {
 		return err
 	}
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	if err = s.conn.SetWriteDeadline(time.Now().Add(s.writeTimeout)); err == nil {
-		_, err = s.conn.Write(append(line, '\n'))
-	}
-	if err != nil {
+	if err = send(append(line, '\n')); err != nil {
 		// Nothing can follow half a line. Shutting both directions raises POLLHUP, which ends the session.
 		_, _ = s.conn.CloseWrite(), s.conn.CloseRead()
 	}

@@ -1,0 +1,56 @@
+package api
+
+import "context"
+
+// Subscription is a snapshot, and a connection on which the events after it arrive. It is for one goroutine.
+type Subscription struct {
+	Snapshot
+
+	conversation *conversation
+	ended        error
+}
+
+// Subscribe follows the node's attachments until ctx ends or the subscription is closed.
+func (c *Client) Subscribe(ctx context.Context, req SubscribeRequest) (*Subscription, error) {
+	s := &Subscription{}
+	err := c.persist(ctx, func() (err error) {
+		if s.conversation, err = c.open(ctx, MethodSubscribe, req); err != nil {
+			return err
+		}
+		if err = s.conversation.result(&s.Snapshot); err != nil {
+			s.Close()
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// Next waits for the next event. None is skipped: when the daemon stops, or drops a subscriber that has
+// fallen behind, Next fails with [ErrUnavailable] from then on. Subscribe again, and start from the new snapshot.
+func (s *Subscription) Next() (Event, error) {
+	for s.ended == nil {
+		switch m, err := s.conversation.next(); {
+		case err != nil && AsError(err).Kind == ErrUnavailable && s.conversation.ctx.Err() == nil:
+			s.ended = Errorf(ErrUnavailable, "the connection to gpuhotplugd has ended: see `systemctl status gpuhotplugd`, and subscribe again")
+		case err != nil:
+			s.ended = err
+		case m.Method == NotifyDropped:
+			why := &Error{Kind: ErrUnavailable}
+			if s.ended = s.conversation.decode(m.Params, why); s.ended == nil {
+				s.ended = why
+			}
+		case m.Method == NotifyEvent:
+			var event Event
+			if s.ended = s.conversation.decode(m.Params, &event); s.ended == nil {
+				return event, nil
+			}
+		}
+	}
+	return Event{}, s.ended
+}
+
+// Close ends the subscription.
+func (s *Subscription) Close() { s.conversation.close() }
