@@ -30,6 +30,12 @@ contents:
     dst: /etc/gpuhotplug/config.toml
     type: config|noreplace
     file_info: {mode: 0644}
+  - dst: /usr/share/gpuhotplug
+    type: dir
+    file_info: {mode: 0755}
+  - src: packaging/prometheus/rules.yaml
+    dst: /usr/share/gpuhotplug/prometheus-rules.yaml
+    file_info: {mode: 0644}
   - src: ${STAGE}/*.1.gz
     dst: /usr/share/man/man1/
     expand: true

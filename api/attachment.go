@@ -21,6 +21,8 @@ type Attachment struct {
 	// SlavePod is the pod, in the namespace "gpuhotplug", that holds the GPU in the scheduler's books.
 	SlavePod   string    `json:"slavePod"`
 	AttachedAt time.Time `json:"attachedAt,omitzero"`
+	// Reason says why an attachment is on its way out, such as "detached" or "pod-ended".
+	Reason string `json:"reason,omitempty"`
 	// ExpiresAt is when its lease ends, if it has one.
 	ExpiresAt time.Time `json:"expiresAt,omitzero"`
 	// Idle and IdlePolicy are set if it is returned when idle.

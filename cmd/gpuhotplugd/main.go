@@ -17,6 +17,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
 	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpu"
+	"github.com/gpuhotplug/gpuhotplug/internal/journal"
 	"github.com/gpuhotplug/gpuhotplug/internal/notify"
 	"github.com/gpuhotplug/gpuhotplug/internal/server"
 	"github.com/gpuhotplug/gpuhotplug/internal/version"
@@ -62,7 +63,7 @@ func run(cfg config.Config) error {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
-	return serve(ctx, cfg, cgroups, slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: cfg.LogLevel})))
+	return serve(ctx, cfg, cgroups, journal.NewLogger(os.Stderr, cfg.LogLevel))
 }
 
 func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log *slog.Logger) error {
@@ -79,6 +80,8 @@ func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log
 		filepath.Join(cfg.StateDir, "kubelet.json"))
 	_, _ = follower.Look() // follow reports what comes of it
 	driver := gpu.New("/", cfg.NVMLLibrary)
+	var svc service
+	svc.observers = newObservers(cfg, &svc, log)
 	next := func() (*node, error) {
 		n, err := assemble(cfg, follower, driver, cgroups, log)
 		if err != nil {
@@ -87,10 +90,10 @@ func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log
 		if err := cgroups.Thaw(); err != nil {
 			log.Error("a container may still be frozen", "error", err)
 		}
+		svc.observers.watch(n)
 		n.start()
 		return n, nil
 	}
-	var svc service
 	if svc.node, err = next(); err != nil {
 		return err
 	}
@@ -105,6 +108,9 @@ func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log
 	looked := make(chan struct{}, 1)
 	running.Go(func() error { svc.report(ctx, looked, log); return nil })
 	running.Go(func() error { return svc.follow(ctx, follower, next, looked, log) })
-	running.Go(func() error { return server.Serve(ctx, listener, &svc, log) })
+	running.Go(func() error { svc.observers.run(ctx, cfg, log); return nil })
+	running.Go(func() error {
+		return server.Serve(ctx, listener, &svc, log, server.CountWith(svc.observers.metrics.Operation))
+	})
 	return running.Wait()
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/cri"
 	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 	"github.com/gpuhotplug/gpuhotplug/internal/doctor"
+	"github.com/gpuhotplug/gpuhotplug/internal/feed"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpu"
 	"github.com/gpuhotplug/gpuhotplug/internal/hotplug"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
@@ -29,6 +30,7 @@ type node struct {
 	ledger   *ledger.File
 	cluster  *kube.Cluster
 	recorder *kube.Recorder
+	feed     *feed.Feed // nil until the node is watched
 	runtime  *cri.Runtime
 	pool     *reserve.Pool
 	driver   *gpu.Driver
@@ -67,7 +69,7 @@ func assemble(cfg config.Config, follower *discover.Follower, driver *gpu.Driver
 	host := container.NewHost(cgroups)
 	n.Manager = hotplug.New(hotplug.Parts{
 		Ledger: n.ledger.Ledger, Cluster: n.cluster, Runtime: n.runtime, Pool: n.pool, Driver: n.driver,
-		Devices: host, Processes: host, Record: n.recorder.Record, Log: log,
+		Devices: host, Processes: host, Record: n.record, Log: log,
 	}, bootID)
 	n.wireDoctor(cfg, host, log)
 	return n, nil

@@ -9,6 +9,8 @@ import (
 
 // service passes each request to the present node, so that the socket stays while the node is replaced.
 type service struct {
+	observers *observers
+
 	mu   sync.RWMutex
 	node *node
 }
@@ -51,7 +53,7 @@ func (s *service) List(ctx context.Context, req api.ListRequest) (api.ListResult
 }
 
 func (s *service) GPUs(ctx context.Context) (api.GPUsResult, error) {
-	return call(ctx, s, (*node).GPUs)
+	return call(ctx, s, (*node).gpusWithUsage)
 }
 
 func (s *service) Status(ctx context.Context) (api.Status, error) {

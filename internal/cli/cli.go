@@ -106,6 +106,7 @@ func (a *app) rootCommand() *cobra.Command {
 		a.gpusCommand(),
 		a.statusCommand(),
 		a.doctorCommand(),
+		a.eventsCommand(),
 		a.setupCommand(),
 		a.versionCommand(),
 		a.completionCommand(),

@@ -29,6 +29,8 @@ type Config struct {
 	Kubeconfig string
 	LogLevel   slog.Level
 	SlavePod   SlavePod
+	// MetricsAddress is an IP address and a port, or empty for no metrics.
+	MetricsAddress string
 
 	SelfService SelfService
 

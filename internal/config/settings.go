@@ -34,6 +34,7 @@ func (c *Config) settings() []setting {
 		{"kubelet_dir", c.KubeletDir, optional(&c.KubeletDir, path), "the kubelet's root `folder` (default: that of the running kubelet)"},
 		{"nvml_library", c.NVMLLibrary, optional(&c.NVMLLibrary, path), "`path` of libnvidia-ml.so.1 (default: the GPU Operator's or the host's)"},
 		{"log_level", strings.ToLower(c.LogLevel.String()), level(&c.LogLevel), "`level`: debug, info, warn or error"},
+		{"metrics_address", c.MetricsAddress, optional(&c.MetricsAddress, listenAddress), "`port` on loopback, or IP:PORT, at which to serve Prometheus metrics (default: none)"},
 		{"slave_pod.cpu", c.SlavePod.CPU.String(), cpu(&c.SlavePod.CPU), "CPU `quantity` of each slave pod, above 0 and below 1"},
 		{"slave_pod.image", c.SlavePod.Image, image(&c.SlavePod.Image), "`image` of slave pods (default: the node's sandbox image)"},
 	}, c.SelfService.settings()...)

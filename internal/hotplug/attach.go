@@ -43,6 +43,7 @@ func (m *Manager) Attach(ctx context.Context, req api.AttachRequest) (api.Result
 
 	p, wants, err := m.plan(ctx, req)
 	if err != nil {
+		p.attachFailed(err)
 		return api.Result{}, err
 	}
 	var result api.Result
@@ -50,6 +51,7 @@ func (m *Manager) Attach(ctx context.Context, req api.AttachRequest) (api.Result
 		result, err = p.attach(context.WithoutCancel(ctx), r, wants)
 		return err
 	})
+	p.attachFailed(err)
 	return result, err
 }
 

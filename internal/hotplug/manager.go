@@ -31,6 +31,8 @@ type Manager struct {
 	// turned has a value once Run has gone round.
 	turned chan struct{}
 
+	observer observer
+
 	mu    sync.Mutex
 	notes map[target.Target]note
 }
@@ -75,6 +77,7 @@ func (m *Manager) noteOf(t target.Target) note {
 }
 
 func (m *Manager) setNote(t target.Target, n note) {
+	defer m.publish() // a note can change an attachment's state
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if n == (note{}) {

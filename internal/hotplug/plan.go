@@ -12,24 +12,27 @@ import (
 )
 
 // plan returns the attachments that a request asks for, and a pass over their container. It changes nothing.
+// With an error there is a pass only if the container was found.
 func (m *Manager) plan(ctx context.Context, req api.AttachRequest) (*pass, attachments, error) {
 	t, pod, err := m.resolve(ctx, req)
 	if err != nil {
 		return nil, nil, err
 	}
+	p := m.newPass(t)
+	p.pod = &pod
 	offered, err := m.offered(ctx)
 	if err != nil {
-		return nil, nil, err
+		return p, nil, err
 	}
 	var gpus []device.GPU
 	if req.GPUs == nil {
 		gpus = make([]device.GPU, *req.Count)
 	} else if gpus, offered, err = m.named(req.GPUs, offered); err != nil {
-		return nil, nil, err
+		return p, nil, err
 	}
 	template := ledger.Attachment{Phase: ledger.Reserving, Node: pod.Node, Target: t}
 	if template.Resource, err = chooseResource(req.Resource, offered); err != nil {
-		return nil, nil, err
+		return p, nil, err
 	}
 	if req.Gang {
 		template.Gang = newID()
@@ -38,8 +41,6 @@ func (m *Manager) plan(ctx context.Context, req api.AttachRequest) (*pass, attac
 	for _, template.GPU = range gpus {
 		wants = append(wants, template)
 	}
-	p := m.newPass(t)
-	p.pod = &pod
 	return p, wants, nil
 }
 

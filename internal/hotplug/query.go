@@ -88,5 +88,6 @@ func describe(a ledger.Attachment) api.Attachment {
 		ID: a.ID, State: state, Node: a.Node, Resource: a.Resource, Source: api.SourceSocket,
 		Namespace: a.Target.Namespace, Pod: a.Target.Pod, PodUID: a.Target.PodUID, Container: a.Target.Container,
 		Gang: a.Gang, GPU: a.GPU.GPU, SlavePod: a.SlavePod, AttachedAt: a.AttachedAt,
+		Reason: string(a.Leave.Reason),
 	}
 }

@@ -1,12 +1,12 @@
 package kube_test
 
 import (
-	"context"
 	"encoding/json"
 	"log/slog"
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -18,28 +18,69 @@ import (
 
 var notebook = target.Target{Namespace: "default", Pod: "notebook", PodUID: "u", Container: "main"}
 
-func TestEventsGoToTheTargetsPodAlsoAfterARefusal(t *testing.T) {
-	c, posted := newCluster(t), make(chan corev1.Event, 2)
+// posting returns a recorder whose events are answered with the codes in turn, and then accepted.
+func posting(t *testing.T, codes ...int) (*kube.Recorder, <-chan corev1.Event) {
+	c, posted := newCluster(t), make(chan corev1.Event, 16)
+	var posts atomic.Int32
 	c.HandleFunc("POST /api/v1/namespaces/default/events", func(w http.ResponseWriter, r *http.Request) {
 		var event corev1.Event
 		if err := json.NewDecoder(r.Body).Decode(&event); err != nil {
 			t.Error(err)
 		}
 		posted <- event
-		testenv.Refuse(w, http.StatusTooManyRequests, "no", "")
+		if i := int(posts.Add(1)) - 1; i < len(codes) {
+			testenv.Refuse(w, codes[i], "no", "")
+		}
 	})
-	recorder := kube.NewRecorder(c.Cluster, slog.New(slog.DiscardHandler))
+	return kube.NewRecorder(c.Cluster, slog.New(slog.DiscardHandler)), posted
+}
+
+func runRecorder(t *testing.T, recorder *kube.Recorder) {
+	var running sync.WaitGroup
+	t.Cleanup(running.Wait)
+	running.Go(func() { recorder.Run(t.Context()) })
+}
+
+func TestEventsGoToTheTargetsPodAlsoAfterARefusal(t *testing.T) {
+	recorder, posted := posting(t, http.StatusUnprocessableEntity)
 	recorder.Record(target.Event{Target: notebook, Reason: "GPUAttached", Message: "m"})
 	recorder.Record(target.Event{Target: notebook, Reason: "GPURepaired", Message: "m", Warning: true})
-	ctx, cancel := context.WithCancel(t.Context())
-	var running sync.WaitGroup
-	defer running.Wait()
-	defer cancel()
-	running.Go(func() { recorder.Run(ctx) })
+	runRecorder(t, recorder)
 	pod := corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: "default", Name: "notebook", UID: "u", FieldPath: "spec.containers{main}"}
 	for _, want := range []string{"Normal GPUAttached m", "Warning GPURepaired m"} {
 		if e := <-posted; e.Type+" "+e.Reason+" "+e.Message != want || e.InvolvedObject != pod || e.Source.Host != "gpu-7" {
 			t.Errorf("got %+v, want %s", e, want)
+		}
+	}
+}
+
+func TestAnEventWaitsOutAnOutageUnderOneName(t *testing.T) {
+	recorder, posted := posting(t, http.StatusServiceUnavailable, http.StatusTooManyRequests)
+	recorder.Record(target.Event{Target: notebook, Reason: "GPUAttached"})
+	recorder.Record(target.Event{Target: notebook, Reason: "GPUDetached"})
+	runRecorder(t, recorder)
+	first := <-posted
+	for range 2 {
+		if again := <-posted; again.Name == "" || again.Name != first.Name || again.Reason != "GPUAttached" {
+			t.Errorf("tried %+v after %+v", again, first)
+		}
+	}
+	if next := <-posted; next.Name == first.Name || next.Reason != "GPUDetached" {
+		t.Errorf("the next event is %+v", next)
+	}
+}
+
+func TestAWarningIsPostedAgainOnlyAfterSomethingElse(t *testing.T) {
+	recorder, posted := posting(t)
+	failed := target.Event{Target: notebook, Reason: "GPUAttachFailed", Warning: true}
+	attached := target.Event{Target: notebook, Reason: "GPUAttached"}
+	for _, e := range []target.Event{failed, failed, failed, attached, attached, failed} {
+		recorder.Record(e)
+	}
+	runRecorder(t, recorder)
+	for i, want := range []target.Event{failed, attached, attached, failed} {
+		if e := <-posted; e.Reason != want.Reason {
+			t.Errorf("event %d is %s, want %s", i, e.Reason, want.Reason)
 		}
 	}
 }

@@ -12,19 +12,28 @@ type Ledger struct {
 	state atomic.Pointer[State]
 
 	writing sync.Mutex
+	changed func()
 	// behind says that the disk may differ from state.
 	behind atomic.Bool
 }
 
 // New returns a ledger that starts from state, and calls save with each new one.
 func New(state State, save func(State) error) *Ledger {
-	l := &Ledger{save: save}
+	l := &Ledger{save: save, changed: func() {}}
 	l.state.Store(&state)
 	return l
 }
 
 // View returns the current state. Do not change it.
 func (l *Ledger) View() State { return *l.state.Load() }
+
+// Watch calls changed now, and after each change before the next can begin. It replaces the last watcher.
+func (l *Ledger) Watch(changed func()) {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	l.changed = changed
+	changed()
+}
 
 // Update applies edit once the result is on disk. If it fails, nothing has changed.
 func (l *Ledger) Update(edit func(*State)) error { return l.write(edit, false) }
@@ -53,6 +62,7 @@ func (l *Ledger) write(edit func(*State), regardless bool) error {
 	l.behind.Store(err != nil)
 	if err == nil || regardless {
 		l.state.Store(&next)
+		l.changed()
 	}
 	return err
 }

@@ -17,6 +17,8 @@ type Service interface {
 	GPUs(context.Context) (api.GPUsResult, error)
 	Status(context.Context) (api.Status, error)
 	Doctor(context.Context, api.DoctorRequest) (api.DoctorResult, error)
+	// Subscribe closes its channel to drop a subscriber that has fallen behind.
+	Subscribe(context.Context, api.SubscribeRequest) (api.Snapshot, <-chan api.Event, error)
 }
 
 type route struct {
@@ -35,6 +37,9 @@ func routes(svc Service) map[string]route {
 		api.MethodGPUs:   {call: withoutParams(svc.GPUs)},
 		api.MethodStatus: {call: withoutParams(svc.Status)},
 		api.MethodDoctor: {call: withParams(svc.Doctor)},
+
+		api.MethodSubscribe:      {call: withParams(subscribing(svc.Subscribe))},
+		api.MethodReportProgress: {call: withoutParams(reportProgress)},
 	}
 }
 

@@ -1,0 +1,122 @@
+// Package metrics counts what the daemon does, and serves it to Prometheus.
+//
+// No label's value is text that a caller chooses: each is a word of the daemon's, or names a present or recent attachment.
+package metrics
+
+import (
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// Metrics is safe for concurrent use.
+type Metrics struct {
+	registry                   *prometheus.Registry
+	operations, ended, notices *prometheus.CounterVec
+	repairs                    *prometheus.CounterVec
+	latency, phases            *prometheus.HistogramVec
+
+	mu          sync.Mutex
+	attachments map[string]*attachment
+	usage       usage
+}
+
+// attachment is what the events have said of one.
+type attachment struct {
+	api.Attachment
+	// entered is when it took its state. It is zero if that was before the daemon started.
+	entered time.Time
+}
+
+// New returns metrics that are all zero. Nothing is asked of node before the first scrape.
+func New(node Node) *Metrics {
+	m := &Metrics{registry: prometheus.NewRegistry(), attachments: map[string]*attachment{}, usage: usage{accounts: map[string]*account{}}}
+	auto := promauto.With(m.registry)
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		return auto.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
+	}
+	histogram := func(name, help, label string) *prometheus.HistogramVec {
+		buckets := []float64{.005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 120, 600}
+		return auto.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, []string{label})
+	}
+	m.operations = counter("gpuhotplug_operations_total", "Requests to change something, by ok or the kind of their error.", "method", "outcome")
+	m.latency = histogram("gpuhotplug_operation_duration_seconds", "Time to answer a request to change something.", "method")
+	m.phases = histogram("gpuhotplug_phase_duration_seconds", "Time that attachments spent in a state other than attached.", "phase")
+	m.ended = counter("gpuhotplug_attachments_ended_total", "Attachments that have ended.", "reason")
+	m.notices = counter("gpuhotplug_notices_total", "Notices to the owners of pods.", "reason")
+	m.repairs = counter("gpuhotplug_repairs_total", "Times that a container was given a GPU again, or could not be.", "outcome")
+	m.registry.MustRegister(attachmentCollector{m}, &nodeCollector{node: node},
+		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+
+	// increase() misses the first step of a series that was not there at 0, and the alerts are about first steps.
+	m.repairs.WithLabelValues("ok")
+	m.repairs.WithLabelValues("failed")
+	m.notices.WithLabelValues("GPUTaken")
+	for _, method := range []string{api.MethodAttach, api.MethodDetach, api.MethodScale, api.MethodMove, api.MethodRenew} {
+		for _, outcome := range []string{"ok", string(api.ErrInternal), string(api.ErrDenied), string(api.ErrUnavailable)} {
+			m.operations.WithLabelValues(method, outcome)
+		}
+	}
+	return m
+}
+
+// Operation counts a request to change something. method must be one that the daemon has.
+func (m *Metrics) Operation(method string, err error, took time.Duration) {
+	outcome := "ok"
+	if err != nil {
+		outcome = string(api.AsError(err).Kind)
+	}
+	m.operations.WithLabelValues(method, outcome).Inc()
+	m.latency.WithLabelValues(method).Observe(took.Seconds())
+}
+
+// Event counts an event. It must be given all, in order.
+func (m *Metrics) Event(e api.Event) {
+	if e.Notice != nil {
+		m.notice(e.Notice.Reason)
+	}
+	if e.Attachment != nil {
+		m.change(e.Type, *e.Attachment)
+	}
+}
+
+func (m *Metrics) notice(reason string) {
+	m.notices.WithLabelValues(reason).Inc()
+	switch reason {
+	case "GPURepaired", "GPURestored":
+		m.repairs.WithLabelValues("ok").Inc()
+	case "GPURepairFailed":
+		m.repairs.WithLabelValues("failed").Inc()
+	}
+}
+
+func (m *Metrics) change(kind api.EventType, next api.Attachment) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	now := time.Now()
+	m.usage.accrue(now, m.attachments)
+	a, known := m.attachments[next.ID]
+	switch {
+	case !known:
+		a = &attachment{}
+		if m.attachments[next.ID] = a; next.State == api.StateReserving {
+			a.entered = now
+		}
+	case a.State != next.State:
+		if a.State != api.StateAttached && !a.entered.IsZero() {
+			m.phases.WithLabelValues(string(a.State)).Observe(now.Sub(a.entered).Seconds())
+		}
+		a.entered = now
+	}
+	if a.Attachment = next; kind == api.EventRemoved {
+		delete(m.attachments, next.ID)
+		if !next.AttachedAt.IsZero() {
+			m.ended.WithLabelValues(next.Reason).Inc()
+		}
+	}
+}

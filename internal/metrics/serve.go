@@ -1,0 +1,56 @@
+package metrics
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/net/netutil"
+)
+
+const (
+	listenRetry = 2 * time.Second
+	// maxConnections keeps whoever can reach the port from using up the daemon's descriptors.
+	maxConnections = 32
+)
+
+// Serve serves /metrics until ctx ends. It waits for an address that is taken or not up yet,
+// since the daemon's real work must not depend on it.
+func (m *Metrics) Serve(ctx context.Context, address string, log *slog.Logger) {
+	for reported := ""; ; {
+		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+		if err == nil {
+			log.Info("serving metrics", "address", listener.Addr().String())
+			err = m.serve(ctx, listener, log)
+		}
+		if ctx.Err() == nil && err.Error() != reported {
+			reported = err.Error()
+			log.Error("cannot serve metrics, and will retry: free the port, or change metrics_address in the config file", "error", err)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(listenRetry):
+		}
+	}
+}
+
+func (m *Metrics) serve(ctx context.Context, listener net.Listener, log *slog.Logger) error {
+	server := &http.Server{
+		Handler: m.handler(log), ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelWarn), MaxHeaderBytes: 16 << 10,
+		ReadTimeout: 5 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 5 * time.Second,
+	}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	return server.Serve(netutil.LimitListener(listener, maxConnections))
+}
+
+func (m *Metrics) handler(log *slog.Logger) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{
+		ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelWarn), ErrorHandling: promhttp.ContinueOnError,
+	}))
+	return mux
+}
