@@ -1,0 +1,149 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+// This file tests the systemd unit: its watchdog, its status line and its sandbox.
+
+func (s *scene) unitProperty(name string) string {
+	s.Helper()
+	return s.Exec("systemctl", "show", "--property", name, "--value", testnode.Daemon)
+}
+
+func (s *scene) awaitStatusLine(phrases ...string) {
+	s.Helper()
+	s.Await("the unit's status has "+strings.Join(phrases, ", "), func() error {
+		line := s.unitProperty("StatusText")
+		for _, phrase := range phrases {
+			if !strings.Contains(line, phrase) {
+				return errors.New(line)
+			}
+		}
+		return nil
+	})
+}
+
+// wantFed waits for two feeds, since the first may be for earlier progress.
+func (s *scene) wantFed() {
+	s.Helper()
+	pid := s.daemonPID()
+	for range 2 {
+		last := s.unitProperty("WatchdogTimestampMonotonic")
+		s.Await("the watchdog is fed", func() error {
+			if s.unitProperty("WatchdogTimestampMonotonic") == last {
+				return errors.New("it was not")
+			}
+			return nil
+		})
+	}
+	s.must(equal("the daemon's PID", []string{s.daemonPID()}, []string{pid}))
+}
+
+func (s *scene) awaitJournal(since time.Time, phrase string) {
+	s.Helper()
+	s.Await("the journal has "+phrase, func() error {
+		if !strings.Contains(s.Journal(since), phrase) {
+			return errors.New("it does not")
+		}
+		return nil
+	})
+}
+
+func watchdogEndsOnlyAStuckDaemon(s *scene) {
+	const dropIns = "/etc/systemd/system/gpuhotplugd.service.d"
+	s.Sh(`systemctl cat gpuhotplugd | grep ^WatchdogSec=`)
+	s.Sh(`mkdir "$1"; printf '[Service]\nWatchdogSec=16s\n' >"$1/soon.conf"; systemctl daemon-reload`, dropIns)
+	s.Cleanup(func() { s.Sh(`rm -r "$1"; systemctl daemon-reload; systemctl restart gpuhotplugd`, dropIns) })
+
+	findKubelet := s.editConfig(`kubelet_dir = "/nowhere"`)
+	s.Exec("systemctl", "start", testnode.Daemon)
+	s.awaitStatusLine("Waiting for api-server, kubelet", "gpuhotplugctl setup")
+	s.wantFed()
+	findKubelet()
+
+	// With a credential, the reconciling loop checks the new ledger and writes it: into a pipe that nobody reads.
+	since := time.Now()
+	s.Exec("mkfifo", ledger+".new")
+	unblock := s.untilEnd(func() {
+		s.Exec("rm", "-f", ledger+".new")
+		s.Try("systemctl", "kill", "--signal", "KILL", testnode.Daemon) // the next daemon may wait on the pipe already
+		s.Exec("systemctl", "restart", testnode.Daemon)
+	})
+	s.Setup()
+	s.awaitJournal(since, "Watchdog timeout")
+	s.awaitJournal(since, "ledger.(*File).save")
+	unblock()
+	s.AwaitReady()
+	s.awaitStatusLine("Serving; attachments: 0")
+	s.stage.journalRead = time.Now() // the stacks are no crash
+
+	resumes := []func(){s.hang("kube-apiserver"), s.hang("kubelet"), s.hang("containerd")}
+	s.wantFed()
+	s.awaitStatusLine("Waiting for", "runtime")
+	for _, resume := range resumes {
+		resume()
+	}
+	s.AwaitReady()
+}
+
+func sandboxIsInForce(s *scene) {
+	var allowed uint64
+	for _, c := range []int{
+		unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_SYS_PTRACE, unix.CAP_DAC_READ_SEARCH, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER,
+		unix.CAP_MKNOD, unix.CAP_CHOWN, unix.CAP_KILL, unix.CAP_SETUID, unix.CAP_SETGID, unix.CAP_SYS_CHROOT,
+	} {
+		allowed |= 1 << c
+	}
+	proc := "/proc/" + s.daemonPID()
+	s.wantText(s.Exec("cat", proc+"/status"), fmt.Sprintf("CapBnd:\t%016x", allowed), "NoNewPrivs:\t1", "Seccomp:\t2")
+	for _, dir := range []string{"/usr/bin", "/etc"} {
+		s.wantText(s.Try("env", "LC_ALL=C", "touch", proc+"/root"+dir+"/intruder").Stderr, "Read-only file system")
+	}
+	s.Logf("measured: %s", s.Sh(`systemd-analyze security --no-pager gpuhotplugd | tail -n 1`))
+}
+
+// The GPU Operator mounts its driver's root long after the boot, and unmounts it for an upgrade.
+func driverRootComesAndGoesInTheSandbox(s *scene) {
+	const root = "/run/nvidia/driver"
+	seen := func() bool { return strings.Contains(s.Exec("cat", "/proc/"+s.daemonPID()+"/mountinfo"), " "+root+" ") }
+	s.Sh(`mkdir -p "$1"; mount -t tmpfs driver "$1"`, root)
+	unmount := s.untilEnd(func() { s.Exec("umount", root) })
+	if !seen() {
+		s.Error("the daemon does not see a later mount")
+	}
+	s.Exec("systemctl", "restart", testnode.Daemon)
+	unmount()
+	if seen() {
+		s.Error("the daemon keeps a mount that was there at its start")
+	}
+	s.AwaitReady()
+}
+
+func stateDirMayBeElsewhere(s *scene) {
+	const elsewhere = "/home/gpuhotplug/state"
+	since := time.Now()
+	start := s.stop(testnode.Daemon)
+	restore := s.editConfig(`state_dir = "/usr/local/gpuhotplug"`)
+	if out := s.Try("systemctl", "start", testnode.Daemon); out.Exit == 0 {
+		s.Error("the daemon started with its ledger under /usr")
+	}
+	s.awaitJournal(since, "ReadWritePaths=")
+
+	s.WriteFile(packagedConfig, fmt.Sprintf("state_dir = %q", elsewhere))
+	s.Exec("systemctl", "restart", testnode.Daemon)
+	s.AwaitReady()
+	s.wantText(s.Exec("cat", elsewhere+"/ledger.json"), s.stage.resident.attachment.GPU.UUID)
+
+	s.Exec("systemctl", "stop", testnode.Daemon)
+	restore()
+	start()
+	s.AwaitReady()
+}
