@@ -17,6 +17,11 @@ jobs:
       - uses: actions/setup-go@v5
         with:
           go-version-file: go.mod
+      # For the sysroot of `make release`.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /home/runner/.local/bin/micromamba
+      - run: echo /home/runner/.local/bin >>"$GITHUB_PATH"
       - uses: actions/cache@v4
         with:
           path: ~/.cache/gpuhotplug
