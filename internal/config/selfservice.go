@@ -21,6 +21,12 @@ const (
 	maxCap = 1024
 )
 
+// The bounds of a duration of self-service that is not 0, in the settings and in annotations.
+const (
+	ShortestTerm = time.Second
+	LongestTerm  = 365 * 24 * time.Hour
+)
+
 // SelfService says whose annotations are served, and within which limits.
 type SelfService struct {
 	// A namespace is allowed if Namespaces has it or NamespaceSelector matches its labels.
@@ -102,8 +108,8 @@ func gpuCap(dst *int) setter {
 
 func duration(dst *time.Duration) setter {
 	return func(text string) (err error) {
-		if *dst, err = time.ParseDuration(text); err != nil || *dst < 0 {
-			return fmt.Errorf(`%.80q is not a duration: write it like "15m" or "48h"`, text)
+		if *dst, err = time.ParseDuration(text); err != nil || *dst != 0 && (*dst < ShortestTerm || *dst > LongestTerm) {
+			return fmt.Errorf(`%.80q is not a duration from a second to a year: write it like "15m" or "48h"`, text)
 		}
 		return nil
 	}

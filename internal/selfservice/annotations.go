@@ -1,0 +1,142 @@
+package selfservice
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/config"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+const (
+	gpusKey       = "gpuhotplug.io/gpus"
+	containerKey  = "gpuhotplug.io/container"
+	ttlKey        = "gpuhotplug.io/ttl"
+	idleKey       = "gpuhotplug.io/idle"
+	idlePolicyKey = "gpuhotplug.io/idle-policy"
+	requestIDKey  = "gpuhotplug.io/request-id"
+
+	// maxValue is in bytes. Kubernetes allows 256 KiB.
+	maxValue = 128
+)
+
+// annotations reads those of a pod, and keeps the first fault that it finds.
+type annotations struct {
+	pod      *corev1.Pod
+	settings config.SelfService
+	fault    string
+}
+
+// parse returns what a pod asks for, or why that is refused.
+func parse(pod *corev1.Pod, settings config.SelfService) (wish target.Wish, refusal string) {
+	a := annotations{pod: pod, settings: settings}
+	// Never the UID in the mirror annotation, which a tenant can set to that of another pod.
+	nothing := target.Wish{Target: target.Target{Namespace: pod.Namespace, Pod: pod.Name, PodUID: string(pod.UID)}}
+	wish = nothing
+	if wish.Count = a.count(); wish.Count == 0 {
+		return nothing, a.fault // nothing else that is wrong may keep GPUs from returning
+	}
+	if _, mirror := pod.Annotations[corev1.MirrorPodAnnotationKey]; mirror {
+		return nothing, "a static pod cannot ask by annotation: run `gpuhotplugctl attach` on its node"
+	}
+	wish.Target.Container = a.container()
+	wish.RequestID, _ = a.value(requestIDKey)
+	wish.Terms = a.terms()
+	wish.Resource, wish.NamespaceLimit, wish.Patience = settings.Resource, settings.MaxPerNamespace, settings.Patience
+	if a.fault != "" {
+		return nothing, a.fault
+	}
+	return wish, ""
+}
+
+func (a *annotations) refuse(key, format string, args ...any) {
+	a.fault = cmp.Or(a.fault, fmt.Sprintf("%s=%.40q ", key, a.pod.Annotations[key])+fmt.Sprintf(format, args...))
+}
+
+func (a *annotations) value(key string) (text string, set bool) {
+	text, set = a.pod.Annotations[key]
+	text = strings.TrimSpace(text)
+	if len(text) > maxValue || strings.ContainsFunc(text, func(r rune) bool { return r == unicode.ReplacementChar || !unicode.IsPrint(r) }) {
+		a.refuse(key, "is too long or not printable: write at most %d bytes of plain text", maxValue)
+		return "", false
+	}
+	return strings.Clone(text), set // lets go of any padding
+}
+
+func (a *annotations) count() int {
+	text, set := a.value(gpusKey)
+	count, _ := strconv.Atoi(text) // the largest int, for digits beyond it
+	switch {
+	case !set:
+	case text == "" || strings.Trim(text, "0123456789") != "":
+		a.refuse(gpusKey, `is not a count: write a whole number, such as "1"`)
+	case count > a.settings.MaxPerPod:
+		a.refuse(gpusKey, "is over this node's limit of %d for a pod: ask for fewer", a.settings.MaxPerPod)
+	case count > a.settings.MaxPerNamespace:
+		a.refuse(gpusKey, "is over this node's limit of %d for a namespace: ask for fewer", a.settings.MaxPerNamespace)
+	default:
+		return count
+	}
+	return 0
+}
+
+// container is chosen here, so that the one that is checked against the pod's cap is the one that gets the GPUs.
+func (a *annotations) container() string {
+	pod := kube.Describe(a.pod, "")
+	name, _ := a.value(containerKey)
+	switch {
+	case slices.Contains(pod.Containers, name) || slices.Contains(pod.Init, name):
+		return name
+	case name != "":
+		a.refuse(containerKey, "is not a container of this pod: choose one of %s", strings.Join(pod.Containers, ", "))
+	case len(pod.Containers) == 1:
+		return pod.Containers[0]
+	case slices.Contains(pod.Containers, pod.Default):
+		return pod.Default
+	default:
+		a.refuse(gpusKey, "does not say for which container: set %s to one of %s", containerKey, strings.Join(pod.Containers, ", "))
+	}
+	return ""
+}
+
+func (a *annotations) terms() target.Terms {
+	s := a.settings
+	overLimit := func(ttl time.Duration) bool { return s.MaxTTL > 0 && (ttl == 0 || ttl > s.MaxTTL) }
+	if overLimit(s.DefaultTTL) {
+		s.DefaultTTL = s.MaxTTL
+	}
+	ttl, idle := a.duration(ttlKey, s.DefaultTTL), a.duration(idleKey, s.DefaultIdle)
+	if overLimit(ttl) {
+		a.refuse(ttlKey, "is outside this node's limit: ask for more than 0 and at most %v, and renew by changing %s", s.MaxTTL, requestIDKey)
+	}
+	text, _ := a.value(idlePolicyKey)
+	policy := cmp.Or(api.IdlePolicy(text), s.DefaultIdlePolicy)
+	if policy != api.IdleUnheld && policy != api.IdleCompute {
+		a.refuse(idlePolicyKey, "is not an idle policy: use %s or %s", api.IdleUnheld, api.IdleCompute)
+	}
+	if idle == 0 {
+		policy = ""
+	}
+	return target.Terms{Annotated: true, TTL: api.Duration(ttl), Idle: api.Duration(idle), IdlePolicy: policy}
+}
+
+func (a *annotations) duration(key string, otherwise time.Duration) time.Duration {
+	text, _ := a.value(key)
+	if text == "" {
+		return otherwise
+	}
+	d, err := time.ParseDuration(text)
+	if err != nil || d != 0 && (d < config.ShortestTerm || d > config.LongestTerm) {
+		a.refuse(key, `is not a duration from a second to a year: write it like "90s", "15m" or "48h"`)
+	}
+	return d
+}
