@@ -18,10 +18,11 @@ func (c *Cluster) Pod(ctx context.Context, namespace, name string) (target.Pod, 
 	if pod == nil {
 		return target.Pod{}, false, err
 	}
-	return describe(pod, c.NodeName()), true, nil
+	return Describe(pod, c.NodeName()), true, nil
 }
 
-func describe(pod *corev1.Pod, node string) target.Pod {
+// Describe reads a pod, for the daemon of a node.
+func Describe(pod *corev1.Pod, node string) target.Pod {
 	described := target.Pod{
 		UID:         string(pod.UID),
 		Node:        pod.Spec.NodeName,
