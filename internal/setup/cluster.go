@@ -5,12 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"strconv"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	schedulingv1 "k8s.io/api/scheduling/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
@@ -22,19 +23,17 @@ const (
 )
 
 func checkNode(ctx context.Context, admin *kube.Client, node string) error {
-	err := admin.Get(ctx, nodePath(node), nil)
+	err := admin.Get(ctx, kube.Path("api", "v1", "nodes", node), nil)
 	if errors.Is(err, api.ErrNotFound) {
-		return api.Errorf(api.ErrNotFound, "the cluster has no node %q: give --node this node's name from `kubectl get nodes`", node)
+		return api.Errorf(api.ErrNotFound, "the cluster has no node %q: give --node this node's name from `kubectl get nodes`, "+
+			"or add --before-join for a node that is yet to come", node)
 	}
 	return adminError("get node "+node, err)
 }
 
 // ensurePriorityClass returns the value that the class has. That and its policy are immutable, so it is not applied.
 func ensurePriorityClass(ctx context.Context, admin *kube.Client, wanted *int32) (int32, error) {
-	class := priorityClass(DefaultPriority)
-	if wanted != nil {
-		class = priorityClass(*wanted)
-	}
+	class := priorityClass(wanted)
 	var got schedulingv1.PriorityClass
 	err := admin.Create(ctx, path.Dir(pathOf(class)), class, &got)
 	if apierrors.IsAlreadyExists(err) {
@@ -53,29 +52,43 @@ func ensurePriorityClass(ctx context.Context, admin *kube.Client, wanted *int32)
 	return got.Value, nil
 }
 
-func apply(ctx context.Context, admin *kube.Client, o object) error {
-	err := admin.Apply(ctx, pathOf(o), o, nil)
-	if apierrors.IsAlreadyExists(err) || apierrors.IsConflict(err) {
-		// A controller, or another node's setup, created it in the same moment.
-		err = admin.Apply(ctx, pathOf(o), o, nil)
+// applyShared applies the shared objects, unless a later release has.
+func applyShared(ctx context.Context, admin *kube.Client, withPolicies bool) (applied bool, err error) {
+	var role metav1.PartialObjectMetadata
+	if err := admin.Get(ctx, pathOf(sharedClusterRole()), &role); err != nil && !errors.Is(err, api.ErrNotFound) {
+		return false, adminError("get "+title(sharedClusterRole()), err)
 	}
-	return adminError(fmt.Sprintf("apply %s %s", o.GetObjectKind().GroupVersionKind().Kind, path.Join(o.GetNamespace(), o.GetName())), err)
+	if theirs, _ := strconv.Atoi(role.Annotations[revisionKey]); theirs > revision {
+		return false, nil
+	}
+	return true, applyAll(ctx, admin, sharedObjects(withPolicies))
 }
 
-// awaitToken returns the account's Secret once the controller manager has filled it in.
-func awaitToken(ctx context.Context, admin *kube.Client, account string) (*corev1.Secret, error) {
-	var secret corev1.Secret
-	err := settle(ctx, func() error {
-		if err := admin.Get(ctx, pathOf(tokenSecret(account)), &secret); err != nil {
-			return adminError("get Secret "+path.Join(systemNamespace, account), err)
+func applyAll(ctx context.Context, admin *kube.Client, objects []object) error {
+	for _, o := range objects {
+		if err := apply(ctx, admin, o, nil); err != nil {
+			return err
 		}
-		if len(secret.Data[corev1.ServiceAccountTokenKey]) == 0 {
-			return api.Errorf(api.ErrUnavailable, "Secret %s/%s was given no token: check that kube-controller-manager runs, then run setup again",
-				systemNamespace, account)
-		}
-		return nil
-	})
-	return &secret, err
+	}
+	return nil
+}
+
+func apply(ctx context.Context, admin *kube.Client, o object, into any) error {
+	err := admin.Apply(ctx, pathOf(o), o, into)
+	if apierrors.IsAlreadyExists(err) || apierrors.IsConflict(err) {
+		// A controller, or another node's setup, created it in the same moment.
+		err = admin.Apply(ctx, pathOf(o), o, into)
+	}
+	return adminError("apply "+title(o), err)
+}
+
+// remove deletes an object if it is there.
+func remove(ctx context.Context, admin *kube.Client, o object) (found bool, err error) {
+	err = admin.Delete(ctx, pathOf(o), metav1.DeleteOptions{})
+	if errors.Is(err, api.ErrNotFound) || apierrors.IsConflict(err) { // a conflict is a namespace on its way out
+		return false, nil
+	}
+	return err == nil, adminError("delete "+title(o), err)
 }
 
 // settle repeats try until it succeeds, and otherwise returns its last error.
@@ -107,18 +120,4 @@ func adminError(operation string, err error) error {
 	default:
 		return fmt.Errorf("%s: %w", operation, err)
 	}
-}
-
-func nodePath(node string) string { return kube.Path("api", "v1", "nodes", node) }
-
-func pathOf(o object) string {
-	resource, _ := meta.UnsafeGuessKindToResource(o.GetObjectKind().GroupVersionKind())
-	segments := []string{"api", resource.Version}
-	if resource.Group != "" {
-		segments = []string{"apis", resource.Group, resource.Version}
-	}
-	if o.GetNamespace() != "" {
-		segments = append(segments, "namespaces", o.GetNamespace())
-	}
-	return kube.Path(append(segments, resource.Resource, o.GetName())...)
 }

@@ -17,6 +17,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
 )
 
 const (
@@ -35,12 +38,16 @@ type cluster struct {
 	secretReads int
 	// refuse, when set, forbids the requests for which it returns true.
 	refuse func(*http.Request) bool
+	// old is a cluster without admission policies.
+	old bool
+	// slaves returns the nodes that have a slave pod now.
+	slaves func() []string
 }
 
 // newCluster returns the cluster, and options that set its node up in a temporary folder.
 func newCluster(t *testing.T) (*cluster, Options) {
 	t.Helper()
-	c := &cluster{objects: map[string][]byte{"/api/v1/nodes/gpu-7": []byte("{}")}}
+	c := &cluster{objects: map[string][]byte{"/api/v1/nodes/gpu-7": []byte("{}")}, slaves: func() []string { return nil }}
 	server := httptest.NewTLSServer(c)
 	t.Cleanup(server.Close)
 	c.url, c.ca = server.URL, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})
@@ -89,9 +96,12 @@ func (c *cluster) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case at == "/readyz":
 	case c.refuse != nil && c.refuse(r):
 		fail(http.StatusForbidden, metav1.StatusReasonForbidden)
+	case c.answer(w, r):
+	case r.Method == http.MethodDelete && exists:
+		delete(c.objects, at)
 	case r.Method == http.MethodPost && exists:
 		fail(http.StatusConflict, metav1.StatusReasonAlreadyExists)
-	case r.Method != http.MethodGet:
+	case r.Method == http.MethodPost || r.Method == http.MethodPatch:
 		c.objects[at] = body
 		_, _ = w.Write(body)
 	case !exists:
@@ -105,4 +115,27 @@ func (c *cluster) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	default:
 		_, _ = w.Write(stored)
 	}
+}
+
+// answer serves the requests that are not about one stored object.
+func (c *cluster) answer(w http.ResponseWriter, r *http.Request) bool {
+	switch at := r.URL.Path; {
+	case strings.HasSuffix(at, "/selfsubjectaccessreviews"):
+		testenv.Reply(w, json.RawMessage(`{"status":{"allowed":true}}`))
+	case at == "/apis/admissionregistration.k8s.io/v1" && !c.old:
+		testenv.Reply(w, json.RawMessage(`{"resources":[{"name":"validatingadmissionpolicies"}]}`))
+	case at == "/apis/admissionregistration.k8s.io/v1", r.URL.Query().Has("labelSelector"):
+		testenv.Reply(w, struct{}{})
+	case at == slavesPath && r.Method == http.MethodPost:
+		testenv.Refuse(w, http.StatusForbidden, "not a slave pod", "")
+	case at == slavesPath:
+		list := corev1.PodList{TypeMeta: metav1.TypeMeta{Kind: "PodList"}}
+		for _, node := range c.slaves() {
+			list.Items = append(list.Items, corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{kube.NodeKey: node}}})
+		}
+		testenv.Reply(w, list)
+	default:
+		return false
+	}
+	return true
 }

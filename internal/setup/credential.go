@@ -24,6 +24,8 @@ type credential struct {
 	cluster clientcmdapi.Cluster
 	// needsCA is set when the admin does not verify the server. The daemon always does.
 	needsCA bool
+	// server is the address for the daemon, where that is not the admin's.
+	server string
 }
 
 // newCredential creates the draft at once, which proves that the folder can be written.
@@ -34,10 +36,14 @@ func newCredential(opts Options, admin *rest.Config) (*credential, error) {
 			"give --kubeconfig a file that names the API server itself", opts.Kubeconfig)
 	}
 	server.User = nil
+	if other, err := url.Parse(opts.Server); opts.Server != "" && (err != nil || other.Scheme != "https" || other.Host == "" || other.User != nil) {
+		return nil, api.Errorf(api.ErrInvalid, "--server is not an address of the API server: write https://HOST:PORT")
+	}
 	c := &credential{
 		path:    opts.Credential,
 		cluster: clientcmdapi.Cluster{Server: server.String(), TLSServerName: admin.ServerName, CertificateAuthorityData: admin.CAData},
 		needsCA: admin.Insecure,
+		server:  opts.Server,
 	}
 	if len(admin.CAData) == 0 && admin.CAFile != "" {
 		if c.cluster.CertificateAuthorityData, err = os.ReadFile(admin.CAFile); err != nil {
@@ -55,7 +61,7 @@ func createDraft(opts Options) (*os.File, error) {
 		if !existing.Mode().IsRegular() {
 			return nil, errors.New("it is not a regular file")
 		}
-		if admin, err := os.Stat(opts.Kubeconfig); err == nil && os.SameFile(existing, admin) {
+		if sameFile(opts.Credential, opts.Kubeconfig) {
 			return nil, errors.New("it is the admin's kubeconfig")
 		}
 	}
@@ -66,19 +72,35 @@ func createDraft(opts Options) (*os.File, error) {
 	return os.CreateTemp(folder, "."+name+"-*")
 }
 
-// install writes the draft, tries it against the API server, and puts it in place.
-func (c *credential) install(ctx context.Context, node string, secret *corev1.Secret) error {
+func sameFile(a, b string) bool {
+	first, errA := os.Stat(a)
+	second, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(first, second)
+}
+
+// try writes the draft, and returns a client under it once the API server grants it the permissions.
+func (c *credential) try(ctx context.Context, node string, secret *corev1.Secret, permissions []kube.Permission) (*kube.Client, error) {
 	if err := c.write(node, secret); err != nil {
-		return fmt.Errorf("write %s: %w", c.path, err)
+		return nil, fmt.Errorf("write %s: %w", c.path, err)
 	}
 	daemon, err := kube.Open(c.draft.Name())
 	if err == nil {
-		// A new account and its bindings take a moment to reach the API server's caches.
-		err = settle(ctx, func() error { return daemon.Get(ctx, nodePath(node), nil) })
+		err = awaitPermissions(ctx, daemon, permissions)
 	}
 	if err != nil {
-		return fmt.Errorf("the new credential does not work, so %s is unchanged: %w: check that --kubeconfig names "+
-			"the API server itself, or delete Secret %s/%s to get a new token", c.path, err, secret.Namespace, secret.Name)
+		return nil, fmt.Errorf("the new credential does not work, so %s is unchanged: %w: check that --kubeconfig names "+
+			"the API server itself, or delete ServiceAccount %s/%s to get a new token", c.path, err, secret.Namespace, secret.Name)
+	}
+	return daemon, nil
+}
+
+// install puts the draft in place.
+func (c *credential) install(node string, secret *corev1.Secret) error {
+	if c.server != "" { // only now, since it may be out of this machine's reach
+		c.cluster.Server, c.cluster.TLSServerName = c.server, ""
+		if err := c.write(node, secret); err != nil {
+			return fmt.Errorf("write %s: %w", c.path, err)
+		}
 	}
 	if err := os.Rename(c.draft.Name(), c.path); err != nil {
 		return err
@@ -105,10 +127,10 @@ func (c *credential) write(node string, secret *corev1.Secret) error {
 	if err != nil {
 		return err
 	}
-	if _, err := c.draft.Write(text); err != nil {
+	if _, err := c.draft.WriteAt(text, 0); err != nil {
 		return err
 	}
-	return c.draft.Sync()
+	return errors.Join(c.draft.Truncate(int64(len(text))), c.draft.Sync())
 }
 
 // discard removes the draft, unless it was installed.

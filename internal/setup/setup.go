@@ -1,15 +1,10 @@
-// Package setup creates what gpuhotplug needs in a cluster, and writes one node's own credential.
+// Package setup creates what gpuhotplug needs in a cluster, writes one node's own credential, and undoes both.
 package setup
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"strings"
-
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
@@ -20,19 +15,12 @@ const (
 	DefaultCredential = "/etc/gpuhotplug/kubeconfig"
 	// DefaultPriority is also the highest that Kubernetes allows outside its own classes.
 	DefaultPriority = 1_000_000_000
-)
 
-// Options say which node to set up, and how.
-type Options struct {
-	// Kubeconfig is the admin's. Only the server's address and CA are taken from it.
-	Kubeconfig string
-	// Node is the lower-cased hostname when empty, as for the kubelet.
-	Node string
-	// Priority is that of slave pods. Nil keeps the cluster's, or else uses [DefaultPriority].
-	Priority *int32
-	// Credential is the file to write.
-	Credential string
-}
+	// WarnNoPolicy says that no admission policy confines the credential.
+	WarnNoPolicy = "no-policy"
+	// WarnLaterRelease says that the shared objects are a later release's, and were left alone.
+	WarnLaterRelease = "later-release"
+)
 
 // Result describes a node that is set up.
 type Result struct {
@@ -41,79 +29,89 @@ type Result struct {
 	// ServiceAccount is the node's identity, as NAMESPACE/NAME. Deleting it revokes the credential.
 	ServiceAccount string `json:"serviceAccount"`
 	Priority       int32  `json:"priority"`
+	// SelfService says that the credential is good for self-service, by this setup or an earlier one.
+	SelfService bool          `json:"selfService"`
+	Warnings    []api.Warning `json:"warnings,omitempty"`
 }
 
 // Run sets a node up, and can be repeated. It checks what it can before it changes the cluster,
 // and replaces the credential only with one that the API server has accepted.
 func Run(ctx context.Context, opts Options) (Result, error) {
-	if opts.Priority != nil && *opts.Priority > DefaultPriority {
-		return Result{}, api.Errorf(api.ErrInvalid, "--priority %d is more than Kubernetes allows: give at most %d", *opts.Priority, DefaultPriority)
+	if err := opts.checkPriority(); err != nil {
+		return Result{}, err
 	}
-	node, err := nodeName(opts.Node)
+	node, err := nodeName(cmp.Or(opts.Node, opts.LocalNode))
 	if err != nil {
 		return Result{}, err
 	}
 	admin, err := openAdmin(opts.Kubeconfig)
 	if err != nil {
-		return Result{}, fileError(err, "give --kubeconfig the file of a cluster admin")
+		return Result{}, err
 	}
 	credential, err := newCredential(opts, admin.Config())
 	if err != nil {
 		return Result{}, err
 	}
 	defer credential.discard()
-
-	if err := checkNode(ctx, admin, node); err != nil {
-		return Result{}, err
-	}
-	priority, err := ensurePriorityClass(ctx, admin, opts.Priority)
-	if err != nil {
-		return Result{}, err
-	}
-	account := accountName(node)
-	for _, o := range append(clusterObjects(), nodeObjects(account)...) {
-		if err := apply(ctx, admin, o); err != nil {
+	if !opts.BeforeJoin {
+		if err := checkNode(ctx, admin, node); err != nil {
 			return Result{}, err
 		}
 	}
-	secret, err := awaitToken(ctx, admin, account)
+
+	r := Result{Node: node, Credential: opts.Credential, ServiceAccount: kube.SystemNamespace + "/" + accountName(node)}
+	withPolicies, err := r.prepareCluster(ctx, admin, opts)
 	if err != nil {
 		return Result{}, err
 	}
-	if err := credential.install(ctx, node, secret); err != nil {
+	secret, err := ensureIdentity(ctx, admin, node)
+	if err != nil {
 		return Result{}, err
 	}
-	return Result{Node: node, Credential: opts.Credential, ServiceAccount: systemNamespace + "/" + account, Priority: priority}, nil
-}
-
-func openAdmin(kubeconfig string) (*kube.Client, error) {
-	// clientcmd reports a file that only root may read without wrapping the cause.
-	file, err := os.Open(kubeconfig)
+	permissions := kube.Permissions(node)
+	if opts.SelfService {
+		permissions = append(permissions, kube.SelfServicePermissions()...)
+	}
+	daemon, err := credential.try(ctx, node, secret, permissions)
 	if err != nil {
-		return nil, err
+		return Result{}, err
 	}
-	defer func() { _ = file.Close() }()
-	return kube.Open(kubeconfig)
+	if withPolicies && !awaitPolicy(ctx, daemon) {
+		r.warn(WarnNoPolicy, "the API server does not enforce the admission policy, so %s: check its admission plugin ValidatingAdmissionPolicy", unconfined)
+	}
+	lacking, err := daemon.Missing(ctx, kube.SelfServicePermissions())
+	if err != nil {
+		return Result{}, err
+	}
+	r.SelfService = len(lacking) == 0
+	return r, credential.install(node, secret)
 }
 
-func nodeName(name string) (string, error) {
-	if name == "" {
-		host, err := os.Hostname()
-		if err != nil {
-			return "", fmt.Errorf("read the hostname (%w): name the node with --node", err)
-		}
-		name = strings.ToLower(strings.TrimSpace(host))
+const unconfined = "any node can touch every node's slave pods, and any pod can use their priority"
+
+// prepareCluster applies everything but the node's identity.
+func (r *Result) prepareCluster(ctx context.Context, admin *kube.Client, opts Options) (withPolicies bool, err error) {
+	served, err := admin.ServesPolicies(ctx)
+	if err != nil {
+		return false, adminError("ask for ValidatingAdmissionPolicy", err)
 	}
-	if len(validation.IsDNS1123Subdomain(name)) > 0 {
-		return "", api.Errorf(api.ErrInvalid, "%.80q is not a node's name: give --node a name from `kubectl get nodes`", name)
+	if !served {
+		r.warn(WarnNoPolicy, "the cluster has no ValidatingAdmissionPolicy, so %s: run setup again once it has Kubernetes 1.30", unconfined)
 	}
-	return name, nil
+	if r.Priority, err = ensurePriorityClass(ctx, admin, opts.Priority); err != nil {
+		return false, err
+	}
+	withPolicies = served && !opts.NoPolicy
+	applied, err := applyShared(ctx, admin, withPolicies)
+	if err != nil {
+		return false, err
+	}
+	if !applied {
+		r.warn(WarnLaterRelease, "a later release has set this cluster up, so its roles and policies were left alone: to repair them, use that release")
+	}
+	return withPolicies && applied, applyAll(ctx, admin, nodeGrants(r.Node, opts.SelfService))
 }
 
-// fileError gives a kind and a next step to the failure of a file that the caller named.
-func fileError(err error, next string) error {
-	if errors.Is(err, fs.ErrPermission) {
-		return api.Errorf(api.ErrDenied, "%w: run it with sudo", err)
-	}
-	return api.Errorf(api.ErrInvalid, "%w: %s", err, next)
+func (r *Result) warn(code, format string, args ...any) {
+	r.Warnings = append(r.Warnings, api.Warning{Code: code, Message: fmt.Sprintf(format, args...)})
 }

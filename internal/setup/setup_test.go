@@ -14,11 +14,13 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
 )
 
 const classPath = "/apis/scheduling.k8s.io/v1/priorityclasses/gpuhotplug"
@@ -42,24 +44,18 @@ func wantError(t *testing.T, err error, kind api.Kind, text string) {
 func TestRunCreatesTheObjectsAndCanBeRepeated(t *testing.T) {
 	c, opts := newCluster(t)
 	for range 2 {
-		want := Result{Node: "gpu-7", Credential: opts.Credential, ServiceAccount: "gpuhotplug-system/node-gpu-7", Priority: 1_000_000_000}
+		want := Result{Node: "gpu-7", Credential: opts.Credential, ServiceAccount: "gpuhotplug-system/node-gpu-7", Priority: 1_000_000_000, SelfService: true}
 		if diff := cmp.Diff(want, mustRun(t, opts)); diff != "" {
 			t.Error(diff)
 		}
 	}
-	want := []string{
-		"/api/v1/namespaces/gpuhotplug",
-		"/api/v1/namespaces/gpuhotplug-system",
-		"/api/v1/namespaces/gpuhotplug-system/secrets/node-gpu-7",
-		"/api/v1/namespaces/gpuhotplug-system/serviceaccounts/node-gpu-7",
-		"/api/v1/namespaces/gpuhotplug/serviceaccounts/default",
-		"/api/v1/nodes/gpu-7",
-		"/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/gpuhotplug",
-		"/apis/rbac.authorization.k8s.io/v1/clusterroles/gpuhotplug",
-		"/apis/rbac.authorization.k8s.io/v1/namespaces/gpuhotplug/rolebindings/gpuhotplug",
-		"/apis/rbac.authorization.k8s.io/v1/namespaces/gpuhotplug/roles/gpuhotplug",
-		classPath,
+	printed, err := Print(opts)
+	testenv.Must(t, err)
+	want := []string{"/api/v1/nodes/gpu-7"}
+	for _, item := range printed.Items {
+		want = append(want, pathOf(&unstructured.Unstructured{Object: item}))
 	}
+	slices.Sort(want)
 	if diff := cmp.Diff(want, slices.Sorted(maps.Keys(c.objects))); diff != "" {
 		t.Error(diff)
 	}
@@ -85,6 +81,36 @@ func TestCredentialIsPrivateSelfContainedAndNotTheAdmins(t *testing.T) {
 		if err != nil || got.Host != c.url || got.BearerToken != nodeToken || !bytes.Equal(got.CAData, c.ca) || got.Insecure {
 			t.Errorf("got %s, %v", text, err)
 		}
+	}
+}
+
+func TestServerIsWrittenWithoutBeingTried(t *testing.T) {
+	_, opts := newCluster(t)
+	opts.Server = "https://a.invalid" // shorter than the address that the draft had
+	mustRun(t, opts)
+	if written, err := open(opts.Credential); err != nil || written.Config().Host != opts.Server || written.Config().BearerToken != nodeToken {
+		t.Errorf("got %+v, %v", written, err)
+	}
+}
+
+func TestPoliciesAreLeftOut(t *testing.T) {
+	for _, old := range []bool{true, false} {
+		c, opts := newCluster(t)
+		c.old, opts.NoPolicy = old, !old
+		warned := slices.ContainsFunc(mustRun(t, opts).Warnings, func(w api.Warning) bool { return w.Code == WarnNoPolicy })
+		if _, applied := c.objects[pathOf(policies()[0])]; applied || warned != old {
+			t.Errorf("old cluster: %v, applied: %v, warned: %v", old, applied, warned)
+		}
+	}
+}
+
+func TestALaterReleasesObjectsAreLeftAlone(t *testing.T) {
+	c, opts := newCluster(t)
+	const later = `{"metadata":{"annotations":{"gpuhotplug.io/revision":"999"}}}`
+	c.objects[pathOf(sharedClusterRole())] = []byte(later)
+	warnings := mustRun(t, opts).Warnings
+	if got := string(c.objects[pathOf(sharedClusterRole())]); got != later || len(warnings) != 1 || warnings[0].Code != WarnLaterRelease {
+		t.Errorf("the role is %s, and the warnings are %v", got, warnings)
 	}
 }
 
@@ -118,6 +144,7 @@ func TestMistakesChangeNothing(t *testing.T) {
 		"no TLS":        {func(_ *cluster, o *Options) { o.Kubeconfig = plain }, api.ErrInvalid, "https://"},
 		"onto admin's":  {func(_ *cluster, o *Options) { o.Credential = o.Kubeconfig }, api.ErrInvalid, "admin's kubeconfig"},
 		"onto a folder": {func(_ *cluster, o *Options) { o.Credential = filepath.Dir(o.Kubeconfig) }, api.ErrInvalid, "regular file"},
+		"bad server":    {func(_ *cluster, o *Options) { o.Server = "api:6443" }, api.ErrInvalid, "https://HOST"},
 		"unwritable":    {func(_ *cluster, o *Options) { o.Credential = o.Kubeconfig + "/x" }, api.ErrInvalid, "--credential"},
 		"not an admin":  {func(c *cluster, _ *Options) { c.refuse = func(*http.Request) bool { return true } }, api.ErrDenied, "cluster admin"},
 	} {

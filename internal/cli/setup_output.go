@@ -1,0 +1,71 @@
+package cli
+
+import (
+	"fmt"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/setup"
+)
+
+func (a *app) printSetup(result setup.Result, err error) error {
+	if err != nil {
+		return err
+	}
+	selfService := "not granted"
+	if result.SelfService {
+		selfService = "granted"
+	}
+	a.print(result, table{
+		{"Node:", result.Node},
+		{"Credential:", result.Credential},
+		{"Service account:", result.ServiceAccount},
+		{"Priority:", fmt.Sprint(result.Priority)},
+		{"Self-service:", selfService},
+	})
+	a.printWarnings(result.Warnings)
+	if result.Credential == setup.DefaultCredential {
+		a.notef("note: if the daemon is not running yet, start it with `systemctl enable --now gpuhotplugd`")
+	} else {
+		a.notef("note: the daemon on %s looks for this file at %s; keep it readable by root only", result.Node, setup.DefaultCredential)
+	}
+	return nil
+}
+
+func (a *app) printManifests(opts setup.Options) error {
+	manifests, err := setup.Print(opts)
+	if err != nil {
+		return err
+	}
+	if a.output == outputJSON {
+		a.printJSON(manifests)
+		return nil
+	}
+	text, err := manifests.YAML()
+	a.out.Write(text)
+	return err
+}
+
+func (a *app) printRemoval(removal setup.Removal, err error) error {
+	if err != nil {
+		return err
+	}
+	var rows table
+	for _, at := range removal.Attachments {
+		rows = append(rows, []string{"Detached:", fmt.Sprintf("%s from %s/%s", at.GPU.UUID, at.Namespace, at.Pod)})
+	}
+	for _, what := range removal.Removed {
+		rows = append(rows, []string{"Removed:", what})
+	}
+	a.print(removal, rows)
+	if len(rows) == 0 {
+		a.notef("note: there was nothing to remove")
+	}
+	a.printWarnings(removal.Warnings)
+	return nil
+}
+
+func (a *app) printWarnings(warnings []api.Warning) {
+	for _, warning := range warnings {
+		a.notef("warning: %s (%s)", warning.Message, warning.Code)
+	}
+}

@@ -1,0 +1,33 @@
+package cli
+
+import (
+	"strings"
+	"testing"
+)
+
+func TestSetupRefusesFlagsThatWouldHaveNoEffect(t *testing.T) {
+	for flags, text := range map[string]string{
+		"--kubeconfig k --force":                        "--force needs --uninstall",
+		"--kubeconfig k --cluster":                      "--cluster needs --uninstall",
+		"--uninstall --cluster":                         "give --kubeconfig",
+		"--uninstall --print":                           "--print does not go with --uninstall",
+		"--uninstall --self-service":                    "--self-service does not go with --uninstall",
+		"--kubeconfig k --uninstall --cluster --force":  "--force does not go with --uninstall --cluster",
+		"--kubeconfig k --uninstall --cluster --node a": "--node does not go with --uninstall --cluster",
+		"--print --credential c":                        "--credential does not go with --print",
+	} {
+		if got := run(t.Context(), "setup "+flags); got.Exit != 2 || got.Stdout != "" || !strings.Contains(got.Stderr, text) {
+			t.Errorf("%s: got %+v, want %q", flags, got, text)
+		}
+	}
+}
+
+func TestSetupPrintsOneListAsJSON(t *testing.T) {
+	list := decode[struct {
+		Kind  string
+		Items []struct{ Value int }
+	}](t, run(t.Context(), "setup --print --priority 7 -o json"))
+	if list.Kind != "List" || len(list.Items) < 2 || list.Items[0].Value != 7 {
+		t.Errorf("got %+v", list)
+	}
+}

@@ -1,0 +1,83 @@
+package setup
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+)
+
+// Options say which node to set up, and how.
+type Options struct {
+	// Kubeconfig is the admin's. Only the server's address and CA are taken from it.
+	Kubeconfig string
+	// Node is the node that the caller named. Empty means LocalNode.
+	Node string
+	// LocalNode is this machine's name in the cluster. It is the lower-cased hostname when empty, as for the kubelet.
+	LocalNode string
+	// BeforeJoin accepts a node that the cluster does not have yet.
+	BeforeJoin bool
+	// Priority is that of slave pods. Nil keeps the cluster's, or else uses [DefaultPriority].
+	Priority *int32
+	// Credential is the file to write.
+	Credential string
+	// Server is where the node reaches the API server. Empty means where the admin does.
+	Server string
+	// SelfService also grants [kube.SelfServicePermissions]. Without it, an earlier grant stays.
+	SelfService bool
+	// NoPolicy leaves out the admission policies. It does not remove them.
+	NoPolicy bool
+}
+
+func (o Options) checkPriority() error {
+	if o.Priority != nil && *o.Priority > DefaultPriority {
+		return api.Errorf(api.ErrInvalid, "--priority %d is more than Kubernetes allows: give at most %d", *o.Priority, DefaultPriority)
+	}
+	return nil
+}
+
+func openAdmin(kubeconfig string) (*kube.Client, error) {
+	admin, err := open(kubeconfig)
+	if err != nil {
+		return nil, fileError(err, "give --kubeconfig the file of a cluster admin")
+	}
+	return admin, nil
+}
+
+func open(kubeconfig string) (*kube.Client, error) {
+	// clientcmd reports a file that only root may read without wrapping the cause.
+	file, err := os.Open(kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	return kube.Open(kubeconfig)
+}
+
+func nodeName(name string) (string, error) {
+	if name == "" {
+		host, err := os.Hostname()
+		if err != nil {
+			return "", fmt.Errorf("read the hostname (%w): name the node with --node", err)
+		}
+		name = strings.ToLower(strings.TrimSpace(host))
+	}
+	if len(validation.IsDNS1123Subdomain(name)) > 0 {
+		return "", api.Errorf(api.ErrInvalid, "%.80q is not a node's name: give --node a name from `kubectl get nodes`", name)
+	}
+	return name, nil
+}
+
+// fileError gives a kind and a next step to the failure of a file that the caller named.
+func fileError(err error, next string) error {
+	if errors.Is(err, fs.ErrPermission) {
+		return api.Errorf(api.ErrDenied, "%w: run it with sudo", err)
+	}
+	return api.Errorf(api.ErrInvalid, "%w: %s", err, next)
+}

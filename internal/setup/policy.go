@@ -1,0 +1,99 @@
+package setup
+
+import (
+	"fmt"
+	"slices"
+
+	admissionv1 "k8s.io/api/admissionregistration/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+)
+
+// policies returns the ValidatingAdmissionPolicies, each followed by its binding.
+// The slave pods' is last, so that the other is in force once it is.
+func policies() []object {
+	return slices.Concat(
+		policy(kube.PriorityPolicy, admissionv1.ValidatingAdmissionPolicySpec{
+			MatchConstraints: pods(metav1.LabelSelectorOpNotIn, admissionv1.Create),
+			Validations: []admissionv1.Validation{rule(
+				fmt.Sprintf("object.spec.?priorityClassName.orValue('') != '%s'", kube.PriorityClass),
+				"PriorityClass "+kube.PriorityClass+" is for the pods that reserve hot-plugged GPUs: use another")},
+		}),
+		policy(kube.SlavePolicy, admissionv1.ValidatingAdmissionPolicySpec{
+			MatchConstraints: pods(metav1.LabelSelectorOpIn, admissionv1.Create, admissionv1.Update, admissionv1.Delete),
+			// It judges nobody else: not the scheduler, the kubelet, a controller, an eviction or an admin.
+			MatchConditions: []admissionv1.MatchCondition{{
+				Name: "by-a-daemon", Expression: fmt.Sprintf("request.userInfo.username.startsWith('%s')", kube.AccountPrefix),
+			}},
+			Variables:   slices.Concat(ownerVariables(), shapeVariables()),
+			Validations: slices.Concat(ownerRules(), only(admissionv1.Create, shapeRules()...), only(admissionv1.Update, updateRules()...)),
+		}),
+	)
+}
+
+func ownerVariables() []admissionv1.Variable {
+	return []admissionv1.Variable{
+		{Name: "account", Expression: fmt.Sprintf("request.userInfo.username.substring(%d)", len(kube.AccountPrefix))},
+		{Name: "pod", Expression: "request.operation == 'CREATE' ? object : oldObject"},
+		{Name: "label", Expression: fmt.Sprintf("variables.pod.metadata.?labels[?'%s'].orValue('')", kube.NodeKey)},
+		{Name: "node", Expression: fmt.Sprintf("variables.pod.metadata.?annotations[?'%s'].orValue(variables.label)", kube.NodeKey)},
+	}
+}
+
+// ownerRules mirrors [accountName]. CEL has no hash, so of a name that was shortened only the start counts.
+func ownerRules() []admissionv1.Validation {
+	return []admissionv1.Validation{rule(
+		fmt.Sprintf("size(variables.node) <= %[2]d ? variables.account == '%[1]s' + variables.node : "+
+			"variables.account.startsWith(('%[1]s' + variables.node).substring(0, %[3]d))", accountStart, longestWholeName, keptOfAccount-1),
+		"a node may touch only its own slave pods")}
+}
+
+func updateRules() []admissionv1.Validation {
+	return []admissionv1.Validation{
+		rule("object.spec == oldObject.spec", "a slave pod's spec cannot be changed"),
+		rule(fmt.Sprintf("object.metadata.?labels[?'%[1]s'].orValue('') == variables.label && "+
+			"object.metadata.?annotations[?'%[1]s'].orValue(variables.label) == variables.node && "+
+			"object.metadata.?ownerReferences.orValue([]) == oldObject.metadata.?ownerReferences.orValue([])", kube.NodeKey),
+			"a slave pod's node and owner cannot be changed"),
+	}
+}
+
+func policy(name string, spec admissionv1.ValidatingAdmissionPolicySpec) []object {
+	spec.FailurePolicy = new(admissionv1.Fail)
+	version := admissionv1.SchemeGroupVersion
+	return []object{
+		named(version, "ValidatingAdmissionPolicy", "", name, &admissionv1.ValidatingAdmissionPolicy{Spec: spec}),
+		named(version, "ValidatingAdmissionPolicyBinding", "", name, &admissionv1.ValidatingAdmissionPolicyBinding{
+			Spec: admissionv1.ValidatingAdmissionPolicyBindingSpec{PolicyName: name, ValidationActions: []admissionv1.ValidationAction{admissionv1.Deny}},
+		}),
+	}
+}
+
+// pods matches the pods that are, or are not, in the slave pods' namespace.
+// It spells out the server's defaults, so that a second apply changes nothing.
+func pods(where metav1.LabelSelectorOperator, operations ...admissionv1.OperationType) *admissionv1.MatchResources {
+	return &admissionv1.MatchResources{
+		MatchPolicy:    new(admissionv1.Equivalent),
+		ObjectSelector: &metav1.LabelSelector{},
+		NamespaceSelector: &metav1.LabelSelector{MatchExpressions: []metav1.LabelSelectorRequirement{
+			{Key: corev1.LabelMetadataName, Operator: where, Values: []string{kube.SlaveNamespace}},
+		}},
+		ResourceRules: []admissionv1.NamedRuleWithOperations{{RuleWithOperations: admissionv1.RuleWithOperations{
+			Operations: operations,
+			Rule:       admissionv1.Rule{APIGroups: []string{""}, APIVersions: []string{"v1"}, Resources: []string{"pods"}, Scope: new(admissionv1.AllScopes)},
+		}}},
+	}
+}
+
+func rule(expression, message string) admissionv1.Validation {
+	return admissionv1.Validation{Expression: expression, Message: message, Reason: new(metav1.StatusReasonForbidden)}
+}
+
+func only(operation admissionv1.OperationType, rules ...admissionv1.Validation) []admissionv1.Validation {
+	for i := range rules {
+		rules[i].Expression = fmt.Sprintf("request.operation != '%s' || (%s)", operation, rules[i].Expression)
+	}
+	return rules
+}

@@ -1,0 +1,56 @@
+package setup
+
+import (
+	"bytes"
+
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer/json"
+)
+
+// Manifests are objects for a cluster, in the order in which to apply them. As JSON they are a List.
+type Manifests struct {
+	APIVersion string           `json:"apiVersion"`
+	Kind       string           `json:"kind"`
+	Items      []map[string]any `json:"items"`
+}
+
+// Print returns what [Run] would apply, without asking a cluster. They hold no token.
+// When opts name no node, they have no node's identity, and self-service is granted to every node.
+func Print(opts Options) (Manifests, error) {
+	if err := opts.checkPriority(); err != nil {
+		return Manifests{}, err
+	}
+	objects := append([]object{priorityClass(opts.Priority)}, sharedObjects(!opts.NoPolicy)...)
+	if opts.Node != "" {
+		if _, err := nodeName(opts.Node); err != nil {
+			return Manifests{}, err
+		}
+		objects = append(append(objects, nodeAccount(opts.Node), tokenSecret(opts.Node)), nodeGrants(opts.Node, opts.SelfService)...)
+	} else if opts.SelfService {
+		objects = append(objects, labelled(clusterBinding(selfServiceRole, selfServiceRole, everyNode()))...)
+	}
+	list := Manifests{APIVersion: "v1", Kind: "List"}
+	for _, o := range objects {
+		item, err := runtime.DefaultUnstructuredConverter.ToUnstructured(o)
+		if err != nil {
+			return Manifests{}, err
+		}
+		delete(item, "status")
+		list.Items = append(list.Items, item)
+	}
+	return list, nil
+}
+
+// YAML returns one document for each object.
+func (m Manifests) YAML() ([]byte, error) {
+	var text bytes.Buffer
+	encoder := json.NewSerializerWithOptions(json.DefaultMetaFactory, nil, nil, json.SerializerOptions{Yaml: true})
+	for _, item := range m.Items {
+		text.WriteString("---\n")
+		if err := encoder.Encode(&unstructured.Unstructured{Object: item}, &text); err != nil {
+			return nil, err
+		}
+	}
+	return text.Bytes(), nil
+}

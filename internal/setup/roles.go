@@ -1,0 +1,90 @@
+package setup
+
+import (
+	"slices"
+	"strconv"
+
+	rbacv1 "k8s.io/api/rbac/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+)
+
+const (
+	roleName        = "gpuhotplug"
+	selfServiceRole = "gpuhotplug:self-service"
+	// grantLabel marks the roles and bindings that are not in [sharedObjects], so that an uninstall finds them.
+	grantLabel = "gpuhotplug.io/grant"
+)
+
+func sharedRoles() []object {
+	return []object{
+		named(rbacv1.SchemeGroupVersion, "Role", kube.SlaveNamespace, roleName, &rbacv1.Role{Rules: rules(kube.SharedPermissions(), kube.SlaveNamespace)}),
+		slaveBinding(),
+		clusterRole(selfServiceRole, kube.SelfServicePermissions()),
+		sharedClusterRole(),
+		clusterBinding(roleName, roleName, everyNode()),
+	}
+}
+
+// slaveBinding is what lets nodes make slave pods.
+func slaveBinding() object {
+	return named(rbacv1.SchemeGroupVersion, "RoleBinding", kube.SlaveNamespace, roleName, &rbacv1.RoleBinding{
+		RoleRef: rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "Role", Name: roleName}, Subjects: []rbacv1.Subject{everyNode()},
+	})
+}
+
+// sharedClusterRole also bears the revision of all the shared objects.
+func sharedClusterRole() object {
+	role := clusterRole(roleName, kube.SharedPermissions())
+	role.SetAnnotations(map[string]string{revisionKey: strconv.Itoa(revision)})
+	return role
+}
+
+// nodeGrants are what one node may do beyond the shared roles. Self-service has a binding of its own,
+// which a setup without it leaves alone.
+func nodeGrants(node string, selfService bool) []object {
+	account := rbacv1.Subject{Kind: rbacv1.ServiceAccountKind, Namespace: kube.SystemNamespace, Name: accountName(node)}
+	own := roleName + ":" + account.Name
+	grants := []object{clusterRole(own, kube.NodePermissions(node)), clusterBinding(own, own, account)}
+	if selfService {
+		grants = append(grants, clusterBinding(selfServiceRole+":"+account.Name, selfServiceRole, account))
+	}
+	return labelled(grants...)
+}
+
+func labelled(grants ...object) []object {
+	for _, o := range grants {
+		o.SetLabels(map[string]string{grantLabel: "true"})
+	}
+	return grants
+}
+
+func everyNode() rbacv1.Subject {
+	return rbacv1.Subject{APIGroup: rbacv1.GroupName, Kind: rbacv1.GroupKind, Name: "system:serviceaccounts:" + kube.SystemNamespace}
+}
+
+func clusterRole(name string, permissions []kube.Permission) object {
+	return named(rbacv1.SchemeGroupVersion, "ClusterRole", "", name, &rbacv1.ClusterRole{Rules: rules(permissions, "")})
+}
+
+func clusterBinding(name, role string, subject rbacv1.Subject) object {
+	return named(rbacv1.SchemeGroupVersion, "ClusterRoleBinding", "", name, &rbacv1.ClusterRoleBinding{
+		RoleRef: rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: role}, Subjects: []rbacv1.Subject{subject},
+	})
+}
+
+// rules grants those of the permissions that are for a namespace. Neighbours that differ only in their verb share a rule.
+func rules(permissions []kube.Permission, namespace string) (list []rbacv1.PolicyRule) {
+	var last kube.Permission
+	for _, p := range slices.DeleteFunc(permissions, func(p kube.Permission) bool { return p.Namespace != namespace }) {
+		if last.Verb = p.Verb; last != p {
+			list = append(list, rbacv1.PolicyRule{APIGroups: []string{p.Group}, Resources: []string{p.Resource}})
+		}
+		rule := &list[len(list)-1]
+		if rule.Verbs = append(rule.Verbs, p.Verb); p.Name != "" {
+			rule.ResourceNames = []string{p.Name}
+		}
+		last = p
+	}
+	return list
+}

@@ -1,0 +1,392 @@
+---
+apiVersion: scheduling.k8s.io/v1
+description: For the pods that reserve hot-plugged GPUs. They preempt nothing.
+kind: PriorityClass
+metadata:
+  name: gpuhotplug
+preemptionPolicy: Never
+value: 1000000000
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+  name: gpuhotplug
+spec: {}
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+  name: gpuhotplug-system
+spec: {}
+---
+apiVersion: v1
+automountServiceAccountToken: false
+kind: ServiceAccount
+metadata:
+  name: default
+  namespace: gpuhotplug
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuhotplug-priority
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector:
+      matchExpressions:
+      - key: kubernetes.io/metadata.name
+        operator: NotIn
+        values:
+        - gpuhotplug
+    objectSelector: {}
+    resourceRules:
+    - apiGroups:
+      - ""
+      apiVersions:
+      - v1
+      operations:
+      - CREATE
+      resources:
+      - pods
+      scope: '*'
+  validations:
+  - expression: object.spec.?priorityClassName.orValue('') != 'gpuhotplug'
+    message: 'PriorityClass gpuhotplug is for the pods that reserve hot-plugged GPUs:
+      use another'
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuhotplug-priority
+spec:
+  policyName: gpuhotplug-priority
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuhotplug-slave-pods
+spec:
+  failurePolicy: Fail
+  matchConditions:
+  - expression: request.userInfo.username.startsWith('system:serviceaccount:gpuhotplug-system:')
+    name: by-a-daemon
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector:
+      matchExpressions:
+      - key: kubernetes.io/metadata.name
+        operator: In
+        values:
+        - gpuhotplug
+    objectSelector: {}
+    resourceRules:
+    - apiGroups:
+      - ""
+      apiVersions:
+      - v1
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+      resources:
+      - pods
+      scope: '*'
+  validations:
+  - expression: 'size(variables.node) <= 248 ? variables.account == ''node-'' + variables.node
+      : variables.account.startsWith((''node-'' + variables.node).substring(0, 199))'
+    message: a node may touch only its own slave pods
+    reason: Forbidden
+  - expression: 'request.operation != ''CREATE'' || (size(variables.node) <= 63 ?
+      variables.label == variables.node : variables.label.startsWith(variables.node.substring(0,
+      46)))'
+    message: a slave pod is labelled with its node
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (object.metadata.?ownerReferences.orValue([]).map(o,
+      [o.kind, o.name]) == [['Node', variables.node]])
+    message: a slave pod is owned by its node
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (object.spec.?nodeName.orValue('')
+      == '' && object.spec.?affinity.?nodeAffinity.?requiredDuringSchedulingIgnoredDuringExecution.hasValue()
+      && object.spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms.all(t,
+      t.?matchFields.orValue([]).exists(f, f.key == 'metadata.name' && f.operator
+      == 'In' && f.values == [variables.node])))
+    message: a slave pod goes through the scheduler to its own node
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (object.spec.?priorityClassName.orValue('')
+      == 'gpuhotplug')
+    message: a slave pod has the PriorityClass gpuhotplug
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (object.spec.?serviceAccountName.orValue('default')
+      == 'default' && !object.spec.?automountServiceAccountToken.orValue(true))
+    message: a slave pod gets no service account token
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (object.spec.containers.exists(c,
+      c.name == 'reservation') && (size(object.spec.containers) == 1 || variables.tracked
+      && variables.sentContainers.all(s, s.all(key, key == 'k:{"name":"reservation"}'))))
+    message: a slave pod has one container, reservation
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?securityContext.?allowPrivilegeEscalation.orValue(true))
+    message: a slave pod cannot gain privileges
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (variables.container.?env.orValue([]).all(e,
+      !e.?valueFrom.?secretKeyRef.hasValue()) || variables.tracked && !variables.sentContainer.exists(s,
+      s[?'f:env'].hasValue()))
+    message: a slave pod reads no Secret
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!object.spec.?initContainers.hasValue()
+      || variables.tracked && !variables.sentSpec.exists(s, s[?'f:initContainers'].hasValue()))
+    message: a slave pod has no initContainers
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!object.spec.?volumes.hasValue()
+      || variables.tracked && !variables.sentSpec.exists(s, s[?'f:volumes'].hasValue()))
+    message: a slave pod has no volumes
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!object.spec.?imagePullSecrets.hasValue()
+      || variables.tracked && !variables.sentSpec.exists(s, s[?'f:imagePullSecrets'].hasValue()))
+    message: a slave pod has no imagePullSecrets
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!object.spec.?hostNetwork.hasValue()
+      || variables.tracked && !variables.sentSpec.exists(s, s[?'f:hostNetwork'].hasValue()))
+    message: a slave pod has no hostNetwork
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!object.spec.?hostPID.hasValue()
+      || variables.tracked && !variables.sentSpec.exists(s, s[?'f:hostPID'].hasValue()))
+    message: a slave pod has no hostPID
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!object.spec.?hostIPC.hasValue()
+      || variables.tracked && !variables.sentSpec.exists(s, s[?'f:hostIPC'].hasValue()))
+    message: a slave pod has no hostIPC
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?command.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:command'].hasValue()))
+    message: a slave pod has no command
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?args.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:args'].hasValue()))
+    message: a slave pod has no args
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?envFrom.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:envFrom'].hasValue()))
+    message: a slave pod has no envFrom
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?ports.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:ports'].hasValue()))
+    message: a slave pod has no ports
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?livenessProbe.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:livenessProbe'].hasValue()))
+    message: a slave pod has no livenessProbe
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?readinessProbe.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:readinessProbe'].hasValue()))
+    message: a slave pod has no readinessProbe
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?startupProbe.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:startupProbe'].hasValue()))
+    message: a slave pod has no startupProbe
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?lifecycle.?postStart.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:lifecycle'][?'f:postStart'].hasValue()))
+    message: a slave pod has no lifecycle.postStart
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?lifecycle.?preStop.?exec.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:lifecycle'][?'f:preStop'][?'f:exec'].hasValue()))
+    message: a slave pod has no lifecycle.preStop.exec
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?lifecycle.?preStop.?httpGet.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:lifecycle'][?'f:preStop'][?'f:httpGet'].hasValue()))
+    message: a slave pod has no lifecycle.preStop.httpGet
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?securityContext.?privileged.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:securityContext'][?'f:privileged'].hasValue()))
+    message: a slave pod has no securityContext.privileged
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!variables.container.?securityContext.?capabilities.?add.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:securityContext'][?'f:capabilities'][?'f:add'].hasValue()))
+    message: a slave pod has no securityContext.capabilities.add
+    reason: Forbidden
+  - expression: request.operation != 'UPDATE' || (object.spec == oldObject.spec)
+    message: a slave pod's spec cannot be changed
+    reason: Forbidden
+  - expression: request.operation != 'UPDATE' || (object.metadata.?labels[?'gpuhotplug.io/node'].orValue('')
+      == variables.label && object.metadata.?annotations[?'gpuhotplug.io/node'].orValue(variables.label)
+      == variables.node && object.metadata.?ownerReferences.orValue([]) == oldObject.metadata.?ownerReferences.orValue([]))
+    message: a slave pod's node and owner cannot be changed
+    reason: Forbidden
+  variables:
+  - expression: request.userInfo.username.substring(40)
+    name: account
+  - expression: 'request.operation == ''CREATE'' ? object : oldObject'
+    name: pod
+  - expression: variables.pod.metadata.?labels[?'gpuhotplug.io/node'].orValue('')
+    name: label
+  - expression: variables.pod.metadata.?annotations[?'gpuhotplug.io/node'].orValue(variables.label)
+    name: node
+  - expression: object.metadata.?managedFields.orValue([]).map(m, dyn(m).?fieldsV1[?'f:spec'].orValue({}))
+    name: sentSpec
+  - expression: variables.sentSpec.map(s, s[?'f:containers'].orValue({}))
+    name: sentContainers
+  - expression: variables.sentContainers.map(s, s[?'k:{"name":"reservation"}'].orValue({}))
+    name: sentContainer
+  - expression: size(variables.sentSpec) > 0
+    name: tracked
+  - expression: object.spec.containers.filter(c, c.name == 'reservation')[0]
+    name: container
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuhotplug-slave-pods
+spec:
+  policyName: gpuhotplug-slave-pods
+  validationActions:
+  - Deny
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuhotplug
+  namespace: gpuhotplug
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - pods
+  verbs:
+  - create
+  - get
+  - list
+  - watch
+  - patch
+  - delete
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpuhotplug
+  namespace: gpuhotplug
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpuhotplug
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: system:serviceaccounts:gpuhotplug-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuhotplug:self-service
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - pods
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - ""
+  resources:
+  - namespaces
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  annotations:
+    gpuhotplug.io/revision: "1"
+  name: gpuhotplug
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - pods
+  verbs:
+  - get
+- apiGroups:
+  - ""
+  resources:
+  - nodes
+  verbs:
+  - get
+- apiGroups:
+  - ""
+  resources:
+  - events
+  verbs:
+  - create
+- apiGroups:
+  - ""
+  resourceNames:
+  - gpuhotplug
+  resources:
+  - namespaces
+  verbs:
+  - get
+- apiGroups:
+  - scheduling.k8s.io
+  resourceNames:
+  - gpuhotplug
+  resources:
+  - priorityclasses
+  verbs:
+  - get
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - gpuhotplug-priority
+  resources:
+  - validatingadmissionpolicies
+  verbs:
+  - get
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - gpuhotplug-priority
+  resources:
+  - validatingadmissionpolicybindings
+  verbs:
+  - get
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - gpuhotplug-slave-pods
+  resources:
+  - validatingadmissionpolicies
+  verbs:
+  - get
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - gpuhotplug-slave-pods
+  resources:
+  - validatingadmissionpolicybindings
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuhotplug
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpuhotplug
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: system:serviceaccounts:gpuhotplug-system

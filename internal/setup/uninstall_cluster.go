@@ -1,0 +1,95 @@
+package setup
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	rbacv1 "k8s.io/api/rbac/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+)
+
+// UninstallCluster removes all that setup has made in a cluster, every node's identity included,
+// and this machine's credential for it. It refuses while there is a slave pod, and can be repeated.
+func UninstallCluster(ctx context.Context, opts Options) (Removal, error) {
+	admin, err := openAdmin(opts.Kubeconfig)
+	if err != nil {
+		return Removal{}, err
+	}
+	policies, err := admin.ServesPolicies(ctx)
+	if err != nil {
+		return Removal{}, adminError("ask for ValidatingAdmissionPolicy", err)
+	}
+	if err := refuseSlaves(ctx, admin); err != nil {
+		return Removal{}, err
+	}
+	// A node may have made one since, so look again when none can.
+	r := Removal{Attachments: []api.Attachment{}, Removed: []string{}}
+	if err := r.remove(ctx, admin, slaveBinding()); err != nil {
+		return Removal{}, err
+	}
+	if err := refuseSlaves(ctx, admin); err != nil {
+		return Removal{}, errors.Join(err, apply(context.WithoutCancel(ctx), admin, slaveBinding(), nil))
+	}
+	grants, err := findGrants(ctx, admin)
+	if err != nil {
+		return Removal{}, err
+	}
+	// The identities go with their namespace.
+	if err := r.remove(ctx, admin, slices.Concat([]object{priorityClass(nil)}, sharedObjects(policies), grants)...); err != nil {
+		return Removal{}, err
+	}
+	if own, err := open(opts.Credential); err == nil && own.FromSetup() && own.Config().Host == admin.Config().Host {
+		r.Removed = append(r.Removed, opts.Credential)
+		return r, os.Remove(opts.Credential)
+	}
+	return r, nil
+}
+
+func refuseSlaves(ctx context.Context, admin *kube.Client) error {
+	nodes, err := nodesWithSlaves(ctx, admin)
+	if len(nodes) == 0 {
+		return adminError("list slave pods", err)
+	}
+	const shown = 10
+	if len(nodes) > shown {
+		nodes = append(nodes[:shown], fmt.Sprintf("and %d more", len(nodes)-shown))
+	}
+	return api.Errorf(api.ErrBusy, "there are slave pods for %s: see `kubectl get pods -n %s`, and first run `gpuhotplugctl setup --uninstall` on each such node",
+		strings.Join(nodes, ", "), kube.SlaveNamespace)
+}
+
+// nodesWithSlaves returns the sorted names of the nodes that have slave pods.
+func nodesWithSlaves(ctx context.Context, client *kube.Client) (nodes []string, err error) {
+	var pods metav1.PartialObjectMetadataList
+	if err := client.Get(ctx, slavesPath, &pods); err != nil || pods.Kind != "PodList" {
+		return nil, cmp.Or(err, kube.Unexpected(nil)) // any JSON decodes as an empty list
+	}
+	for _, pod := range pods.Items {
+		nodes = append(nodes, cmp.Or(pod.Annotations[kube.NodeKey], pod.Labels[kube.NodeKey], "an unnamed node"))
+	}
+	slices.Sort(nodes)
+	return slices.Compact(nodes), nil
+}
+
+// findGrants returns the roles and bindings of all nodes, also of those that have left the cluster.
+func findGrants(ctx context.Context, admin *kube.Client) (grants []object, err error) {
+	for _, kind := range []string{"ClusterRole", "ClusterRoleBinding"} {
+		var list metav1.PartialObjectMetadataList
+		path := strings.TrimSuffix(pathOf(named(rbacv1.SchemeGroupVersion, kind, "", "", &metav1.PartialObjectMetadata{})), "/")
+		if err := admin.Get(ctx, path+"?labelSelector="+grantLabel, &list); err != nil {
+			return nil, adminError("list each "+kind, err)
+		}
+		for _, item := range list.Items {
+			grants = append(grants, named(rbacv1.SchemeGroupVersion, kind, "", item.Name, &item))
+		}
+	}
+	return grants, nil
+}
