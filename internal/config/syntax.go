@@ -1,0 +1,34 @@
+package config
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"strconv"
+	"unicode/utf8"
+
+	"github.com/pelletier/go-toml/v2"
+)
+
+// syntaxError locates an error of the TOML decoder in text. The decoder reads a character that is not ASCII byte by byte,
+// and so calls a pasted no-break space "Â".
+func syntaxError(name string, text []byte, err error) error {
+	cause, remedy := strconv.Quote(err.Error()), `write each setting once, as key = "value"` // it repeats keys as they are
+	if cause = cause[1 : len(cause)-1]; !utf8.Valid(text) {
+		remedy = "save the file as UTF-8"
+	}
+	located, ok := errors.AsType[*toml.DecodeError](err)
+	if !ok {
+		return fmt.Errorf("%s: %s: %s", name, cause, remedy)
+	}
+	line, column := located.Position()
+	if lines := bytes.Split(text, []byte("\n")); line <= len(lines) && column <= len(lines[line-1]) {
+		switch r, size := utf8.DecodeRune(lines[line-1][column-1:]); {
+		case size > 1:
+			cause, remedy = fmt.Sprintf("unexpected character %#U", r), "retype it as a plain space, quote or letter"
+		case r == '\r' && column < len(lines[line-1]):
+			remedy = "save the file with LF or CRLF at the end of each line"
+		}
+	}
+	return fmt.Errorf("%s:%d: %s: %s", name, line, cause, remedy)
+}
