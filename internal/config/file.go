@@ -2,7 +2,6 @@ package config
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -23,12 +22,7 @@ func (c *Config) readFile() error {
 	// Unmarshal checks the syntax and finds repeated keys. But it ignores the case of keys,
 	// and forgets where values were, so the settings are taken from the parser.
 	if err := toml.Unmarshal(text, new(map[string]any)); err != nil {
-		where := c.File
-		if located, ok := errors.AsType[*toml.DecodeError](err); ok {
-			line, _ := located.Position()
-			where = fmt.Sprintf("%s:%d", c.File, line)
-		}
-		return fmt.Errorf(`%s: %w: write each setting once, as key = "value"`, where, err)
+		return syntaxError(c.File, text, err)
 	}
 	doc := document{name: c.File, settings: c.settings()}
 	doc.parser.Reset(text)

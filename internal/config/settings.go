@@ -65,7 +65,13 @@ func path(dst *string) setter {
 }
 
 func socketPath(dst *string) setter {
-	return func(text string) error { return path(dst)(strings.TrimPrefix(text, "unix://")) }
+	const longest = 107 // sun_path, less its NUL
+	return func(text string) error {
+		if text = strings.TrimPrefix(text, "unix://"); len(filepath.Clean(text)) > longest {
+			return fmt.Errorf("a socket's path has at most %d bytes: use a shorter one, or a symlink", longest)
+		}
+		return path(dst)(text)
+	}
 }
 
 func level(dst *slog.Level) setter {

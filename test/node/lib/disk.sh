@@ -28,10 +28,11 @@ mount_volumes() {
 
 # None of the machine's services or settings may come to life on the node.
 # policy-rc.d, common in container images, stops packages from starting theirs.
+# Without man-db's auto-update, installing a man page does not cost seconds of indexing.
 forget_machine() {
   rm -rf "${root:?}"/etc/{systemd/system,cni,containerd,docker,kubernetes,gpuhotplug,fstab,hostname,hosts,machine-id} \
     "$root"/lib/systemd/{system/*.wants,system-generators} \
-    "$root"/{root/.kube,usr/sbin/policy-rc.d,var/lib/gpuhotplug,var/lib/cni,var/log/pods,var/log/containers}
+    "$root"/{root/.kube,usr/sbin/policy-rc.d,var/lib/gpuhotplug,var/lib/cni,var/lib/man-db/auto-update,var/log/pods,var/log/containers}
 }
 
 link_programs() {
