@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/thread"
 )
 
 // No device opens on a tmpfs that was mounted in a user namespace. Such a container gets each node as a mount,
@@ -19,17 +20,17 @@ import (
 const bindSource = "gpuhotplug"
 
 // namespaceToBindIn returns the mount namespace of a thread that is in another user namespace than we, or nil.
-func namespaceToBindIn(thread string) (*os.File, error) {
+func namespaceToBindIn(task string) (*os.File, error) {
 	ours, err := os.Readlink("/proc/self/ns/user")
 	if errors.Is(err, unix.ENOENT) {
 		return nil, nil // this kernel has no user namespaces
 	} else if err != nil {
 		return nil, err
 	}
-	if theirs, err := os.Readlink(thread + "/ns/user"); err != nil || theirs == ours {
+	if theirs, err := os.Readlink(task + "/ns/user"); err != nil || theirs == ours {
 		return nil, err
 	}
-	return os.Open(thread + "/ns/mnt")
+	return os.Open(task + "/ns/mnt")
 }
 
 // boundByUs tells a node that bind mounted from one that the container was started with.
@@ -60,42 +61,28 @@ func (d *Dev) bind(folder *entry, node device.Node) error {
 	if !d.isPlaceholder(target) {
 		return nil
 	}
-	err = onSpareThread(func() error {
-		mount, err := d.detachedNode(node)
-		if err != nil {
-			return err
-		}
-		defer unix.Close(mount)
-		// From here on every path would be the container's, so none is used.
-		if err := unix.Setns(int(d.namespace.Fd()), unix.CLONE_NEWNS); err != nil {
-			return fmt.Errorf("enter its mount namespace: %w", err)
-		}
-		return unix.MoveMount(mount, "", int(target.Fd()), "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+	var mount int
+	err = thread.WithStage(bindSource, func() (err error) {
+		mount, err = d.detachedNode(node)
+		return err
 	})
+	if err == nil {
+		defer unix.Close(mount)
+		err = thread.Attach(d.namespace, mount, target.File)
+	}
 	if err != nil {
 		return api.Errorf(api.ErrUnsupported, "mount %s in the container, which has a user namespace: %w: retry, or run the pod without `hostUsers: false`", node.Path, err)
 	}
 	return nil
 }
 
-// detachedNode returns a private mount of a new node. It spoils the calling thread.
+// detachedNode returns a private mount of a new node, which it makes on the calling thread's stage.
 func (d *Dev) detachedNode(node device.Node) (int, error) {
-	// Before Linux 6.15 open_tree clones only what is mounted in the caller's namespace, so the thread gets one of its own.
-	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
-		return -1, fmt.Errorf("make a mount namespace: %w", err)
-	}
-	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
-		return -1, fmt.Errorf("make mounts private: %w", err)
-	}
-	if err := unix.Mount(bindSource, "/dev", "tmpfs", unix.MS_NOSUID|unix.MS_NOEXEC, "size=4k,mode=700"); err != nil {
-		return -1, fmt.Errorf("mount a tmpfs: %w", err)
-	}
-	dir, err := os.Open("/dev")
+	dir, err := os.Open(thread.Stage)
 	if err != nil {
 		return -1, err
 	}
 	defer dir.Close()
-	unix.Umask(0)
 	if err := mknod(dir, node); err != nil {
 		return -1, fmt.Errorf("make the node: %w", err)
 	}

@@ -10,12 +10,12 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strconv"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/thread"
 )
 
 // Dev is a container's /dev.
@@ -33,7 +33,7 @@ type Dev struct {
 
 // Open opens the /dev of a process. The caller must confirm afterwards that pid has not been reused.
 func Open(pid int) (*Dev, error) {
-	root, thread, err := openRoot(pid)
+	root, task, err := thread.OpenLive(pid, "root", unix.O_PATH|unix.O_DIRECTORY)
 	if err != nil {
 		return nil, err
 	}
@@ -43,30 +43,11 @@ func Open(pid int) (*Dev, error) {
 		return nil, api.Errorf(api.ErrUnsupported, "open the container's /dev (%w): restart the container", err)
 	}
 	dev := &Dev{dir: dir.File, filesystem: dir.filesystem()}
-	if err := dev.classify(thread); err != nil {
+	if err := dev.classify(task); err != nil {
 		dev.Close()
 		return nil, err
 	}
 	return dev, nil
-}
-
-// openRoot also returns the folder in /proc that it went through. The first thread may have exited, and then has no root.
-func openRoot(pid int) (root *os.File, thread string, err error) {
-	tasks := fmt.Sprintf("/proc/%d/task/", pid)
-	threads, err := os.ReadDir(tasks)
-	if err != nil {
-		return nil, "", err
-	}
-	names := []string{strconv.Itoa(pid)}
-	for _, entry := range threads {
-		names = append(names, entry.Name())
-	}
-	for _, name := range names {
-		if root, err = os.OpenFile(tasks+name+"/root", unix.O_PATH|unix.O_DIRECTORY, 0); !errors.Is(err, unix.ENOENT) {
-			return root, tasks + name, err
-		}
-	}
-	return nil, "", err
 }
 
 // Close releases the descriptors.
@@ -81,7 +62,7 @@ func (d *Dev) Close() (err error) {
 
 // classify makes sure that d is either the host's /dev, or a tmpfs that the host does not see.
 // A node made anywhere else, such as on a volume, would appear outside the container.
-func (d *Dev) classify(thread string) error {
+func (d *Dev) classify(task string) error {
 	var hostDev unix.Stat_t
 	if err := unix.Stat("/dev", &hostDev); err != nil {
 		return fmt.Errorf("stat /dev: %w", err)
@@ -93,7 +74,7 @@ func (d *Dev) classify(thread string) error {
 	if err != nil {
 		return err
 	}
-	if d.mounts, err = os.Open(thread + "/mountinfo"); err != nil {
+	if d.mounts, err = os.Open(task + "/mountinfo"); err != nil {
 		return err
 	}
 	inside, err := mountsOf(d.filesystem, d.mounts)
@@ -104,7 +85,7 @@ func (d *Dev) classify(thread string) error {
 	if !slices.ContainsFunc(inside, isDev) || onHost {
 		return api.Errorf(api.ErrUnsupported, "the container's /dev is not a tmpfs of its own: remove the volume that is mounted at /dev, and run the pod with runc or crun")
 	}
-	if d.namespace, err = namespaceToBindIn(thread); err != nil {
+	if d.namespace, err = namespaceToBindIn(task); err != nil {
 		return err
 	}
 	return d.refuseNodev(d.dir, "/dev")
