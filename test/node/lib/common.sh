@@ -42,7 +42,7 @@ part_dir() {
   old-containerd) version=$OLD_CONTAINERD_VERSION ;;
   debs | docker | crun) version=$(dpkg --print-architecture) ;;
   standin) version=$GO_NVML_VERSION-$(digest test/standin) ;;
-  images) version=$(digest test/images) ;;
+  images | debian) version=$(digest test/images) ;;
   esac
   echo "$cache/$1-$version"
 }

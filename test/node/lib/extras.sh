@@ -23,3 +23,14 @@ install_crun() {
   # crun 1.8 stops when it cannot raise its memlock limit, which eBPF has not needed since Linux 5.11.
   gcc -shared -fPIC -xc -o no-setrlimit.so - <<<'int setrlimit() { return 0; } int setrlimit64() { return 0; }'
 }
+
+# An image of the distribution's own packages, with its loader, ldconfig and dpkg.
+install_debian() {
+  local packages
+  update_package_lists
+  mapfile -t packages < <(apt-cache depends --recurse --important libc-bin dpkg dash coreutils diffutils |
+    grep -x '[a-z0-9][a-z0-9.+-]*' | sort -u)
+  apt-get -qq -o APT::Sandbox::User=root download "${packages[@]}"
+  "$checkout/test/images/build-debian" . ./*.deb
+  rm ./*.deb
+}

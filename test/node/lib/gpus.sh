@@ -14,8 +14,9 @@ list_gpus() {
 install_driver() {
   local dir lib
   lib=$root/usr/lib/$(uname -m)-linux-gnu
-  rm -f "$lib"/libnvidia-ml.so*
-  cp "$(part_dir standin)/libnvidia-ml.so.1" "$lib/"
+  rm -f "$lib"/lib{cuda,nvidia-}* "$root/usr/bin/nvidia-smi"
+  cp --no-dereference "$(part_dir standin)"/lib* "$lib/"
+  cp "$(part_dir standin)/nvidia-smi" "$root/usr/bin/"
   ldconfig -r "$root"
   for dir in "$root"/etc/nvml-standin{,-plugin}; do
     mkdir -p "$dir"
@@ -44,4 +45,8 @@ make_gpu_nodes() {
 
 proc_devices() {
   sed -e '/ nvidia/d' -e "/^Character/a 195 nvidia\n195 nvidiactl\n$(uvm_major) nvidia-uvm" /proc/devices
+}
+
+proc_version() {
+  echo "NVRM version: NVIDIA UNIX Open Kernel Module for $(uname -m)  $(<"$(part_dir standin)/version")  Release Build"
 }
