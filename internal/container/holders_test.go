@@ -50,7 +50,7 @@ func TestOnlyHoldersOfThatGPUInThatContainerAreEnded(t *testing.T) {
 		plain, hidden := holding(p.main.Start(), "hold", gpuA), holding(p.main.Child("nested").Start(), "thread", gpuA)
 		leaderless, other := holding(p.main.Start(), "hold", gpuA), holding(p.main.Start(), "hold", gpuB)
 		leaderless.Retire()
-		sidecar := holding(confined(t, p.cgroup.Child("sidecar")).Start(), "hold", gpuA)
+		sidecar := holding(p.cgroup.Child("sidecar").Confined().Start(), "hold", gpuA)
 		privileged := holding(p.cgroup.Child("privileged").Start(), "hold", gpuA)
 		foreign := found(sidecar, gpuA)
 		foreign.Foreign = true
@@ -121,7 +121,7 @@ func TestHoldersAreEndedThoughTheCgroupCannotBeFrozen(t *testing.T) {
 func TestAParentThatIsNoPodIsNotSearched(t *testing.T) {
 	testenv.OnCgroups(t, func(t *testing.T, services testenv.Cgroup) {
 		p := startPod(t, services)
-		holding(confined(t, services.Child("another-pods")).Start(), "hold", gpuA)
+		holding(services.Child("another-pods").Confined().Start(), "hold", gpuA)
 		p.wantHolders(t, both, found(holding(p.init, "hold", gpuB), gpuB))
 	})
 }

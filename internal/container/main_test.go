@@ -1,14 +1,9 @@
 package container
 
 import (
-	"os"
 	"testing"
 
-	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/asm"
-	"github.com/cilium/ebpf/link"
 	"go.uber.org/goleak"
-	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
@@ -42,27 +37,12 @@ func onPods(t *testing.T, test func(*testing.T, pod)) {
 }
 
 func startPod(t *testing.T, c testenv.Cgroup) pod {
-	p := pod{Host: NewHost(cgroup.Hierarchy{V2: c.V2, Root: c.Root, Marks: t.TempDir()}), cgroup: c, main: confined(t, c.Child(id))}
+	p := pod{Host: NewHost(cgroup.Hierarchy{V2: c.V2, Root: c.Root, Marks: t.TempDir()}), cgroup: c, main: c.Child(id).Confined()}
 	p.init = p.main.Start()
 	var err error
 	p.ref, err = p.Locate(id, p.init.PID)
 	must(t, err)
 	return p
-}
-
-func confined(t *testing.T, c testenv.Cgroup) testenv.Cgroup {
-	if !c.V2 {
-		c.Write("devices.deny", "a")
-		return c
-	}
-	prog, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.CGroupDevice, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, 0), asm.Return()}})
-	must(t, err)
-	defer prog.Close()
-	dir, err := os.Open(c.Dir(""))
-	must(t, err)
-	defer dir.Close()
-	must(t, link.RawAttachProgram(link.RawAttachProgramOptions{Target: int(dir.Fd()), Program: prog, Attach: ebpf.AttachCGroupDevice, Flags: unix.BPF_F_ALLOW_MULTI}))
-	return c
 }
 
 // holding makes p hold a GPU in one of the puppet's ways.

@@ -67,7 +67,7 @@ func TestASidecarHoldsOnlyByNodesThatAreNotItsOwn(t *testing.T) {
 	onPods(t, func(t *testing.T, p pod) {
 		parent, capability := gpuA, gpuB
 		instance := Sought{UUID: "MIG-a", Nodes: slices.Concat(parent.Nodes, capability.Nodes)}
-		c := confined(t, p.cgroup.Child("sidecar"))
+		c := p.cgroup.Child("sidecar").Confined()
 		must(t, p.Allow(Ref{Cgroup: c.Path}, parent.Nodes))
 		sidecar := holding(c.Start(), "hold", parent)
 		p.wantHolders(t, []Sought{instance})

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path"
 	"strconv"
 	"strings"
 
@@ -15,24 +16,17 @@ import (
 // mappedFile is the end of a line of /proc/PID/maps: filesystem, inode and path.
 type mappedFile string
 
+// Loaded reports whether a process has mapped a file whose name starts with prefix.
+func Loaded(pid int, prefix string) (loaded bool, err error) {
+	err = eachMapping(pid, func(_ string, file mappedFile) error {
+		loaded = loaded || strings.HasPrefix(path.Base(string(file)), prefix)
+		return nil
+	})
+	return loaded, err
+}
+
 func (s *Scanner) mappings(tid int, note func(device.Number)) error {
-	maps, err := os.Open(fmt.Sprintf("/proc/%d/maps", tid))
-	if err != nil {
-		return unlessVanished(err)
-	}
-	defer maps.Close()
-	// No Scanner: the process chooses how long a path, and so a line, is.
-	for lines := bufio.NewReader(maps); ; {
-		line, err := lines.ReadString('\n')
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return unlessVanished(err)
-		}
-		span, file, ok := parseMapping(line)
-		if !ok {
-			continue
-		}
+	return eachMapping(tid, func(span string, file mappedFile) (err error) {
 		cached, _ := s.mapped.Load(file)
 		d, known := cached.(device.Number)
 		if !known {
@@ -46,6 +40,29 @@ func (s *Scanner) mappings(tid int, note func(device.Number)) error {
 			}
 		}
 		note(d)
+		return nil
+	})
+}
+
+func eachMapping(tid int, visit func(span string, file mappedFile) error) error {
+	maps, err := os.Open(fmt.Sprintf("/proc/%d/maps", tid))
+	if err != nil {
+		return unlessVanished(err)
+	}
+	defer maps.Close()
+	// No Scanner: the process chooses how long a path, and so a line, is.
+	for lines := bufio.NewReader(maps); ; {
+		line, err := lines.ReadString('\n')
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return unlessVanished(err)
+		}
+		if span, file, ok := parseMapping(line); ok {
+			if err := visit(span, file); err != nil {
+				return err
+			}
+		}
 	}
 }
 

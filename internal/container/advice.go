@@ -1,0 +1,76 @@
+package container
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/holder"
+	"github.com/gpuhotplug/gpuhotplug/internal/rootfs"
+)
+
+const (
+	// adviceLimit is how long an attach may wait for the names of processes.
+	adviceLimit = 3 * time.Second
+	// namedProcesses is how many a warning lists.
+	namedProcesses = 10
+)
+
+// Advice returns what would puzzle the user of a container that has these hot-plugged GPUs.
+// What cannot be found out is left out: the attach has succeeded.
+func (f *Files) Advice(ref Ref, uuids []string) []api.Warning {
+	advice, _ := inRoot(f.host, ref, "advice", func(_ context.Context, root *rootfs.Root) ([]api.Warning, error) {
+		advice := f.fileAdvice(root)
+		if value, set := root.Getenv("CUDA_VISIBLE_DEVICES"); set && hides(value, uuids, max(len(uuids), root.GPUs())) {
+			advice = append(advice, api.Warning{Code: api.WarnHiddenGPU, Message: fmt.Sprintf(
+				"the container's CUDA_VISIBLE_DEVICES=%.80q hides a GPU from CUDA: unset it for the process that is to use the GPU", value)})
+		}
+		return advice, nil
+	})
+	if users, _ := bounded(f.host, ref, "maps", adviceLimit, func(ctx context.Context) ([]string, error) { return f.cudaUsers(ctx, ref) }); len(users) > 0 {
+		advice = append(advice, api.Warning{Code: api.WarnRestartCUDA, Message: "a process that has initialised CUDA sees a new GPU only after a restart, " +
+			"and these have loaded CUDA: " + strings.Join(users, ", ")})
+	}
+	return advice
+}
+
+// hides reports whether CUDA, with this many GPUs in all, may be kept from one of uuids. CUDA numbers GPUs
+// in an order of its own, so numbers count only when all are there. It reads up to the first entry that is none.
+func hides(visible string, uuids []string, gpus int) bool {
+	numbers, unnamed := map[int]bool{}, slices.Clone(uuids)
+	for entry := range strings.SplitSeq(visible, ",") {
+		entry = strings.TrimSpace(entry)
+		if n, err := strconv.Atoi(entry); err == nil && n >= 0 && n < gpus {
+			numbers[n] = true
+		} else if strings.HasPrefix(entry, "GPU-") || strings.HasPrefix(entry, "MIG-") {
+			unnamed = slices.DeleteFunc(unnamed, func(uuid string) bool { return strings.HasPrefix(uuid, entry) })
+		} else {
+			break
+		}
+	}
+	return len(unnamed) > 0 && len(numbers) < gpus
+}
+
+// cudaUsers goes by the library, since a process whose cuInit found no GPU holds no device and is stuck all the same.
+func (f *Files) cudaUsers(ctx context.Context, ref Ref) (users []string, err error) {
+	procs, err := f.host.cgroups.Group(ref.Cgroup).Procs()
+	for _, pid := range slices.Sorted(maps.Keys(procs)) {
+		if ctx.Err() != nil {
+			break
+		}
+		if loaded, _ := holder.Loaded(pid, "libcuda.so"); !loaded {
+			continue
+		}
+		if len(users) == namedProcesses {
+			return append(users, "and more"), nil
+		}
+		inner, command := holder.Describe(pid)
+		users = append(users, fmt.Sprintf("%s (PID %d in the container)", command, inner))
+	}
+	return users, err
+}

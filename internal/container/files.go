@@ -1,0 +1,95 @@
+package container
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
+	"github.com/gpuhotplug/gpuhotplug/internal/rootfs"
+)
+
+// Files gives containers the libraries and tools of the host's driver.
+type Files struct {
+	host *Host
+	find func() (driverfiles.Set, error)
+}
+
+// Files returns a Files that gives what find returns. An empty set turns it off.
+func (h *Host) Files(find func() (driverfiles.Set, error)) *Files { return &Files{host: h, find: find} }
+
+// Supply makes sure that the container has the files, and reports whether any was missing.
+// A container or a host that cannot have them is no failure: [Files.Advice] tells of it.
+func (f *Files) Supply(ref Ref) (changed bool, err error) {
+	changed, err = inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (bool, error) {
+		set, _ := f.find() // without a set, a container keeps what it has
+		if len(set.Files) == 0 {
+			return false, nil
+		}
+		changed, err := root.Supply(ctx, set)
+		if _, passedOver := errors.AsType[rootfs.Obstacle](err); passedOver {
+			return false, nil
+		} else if err != nil {
+			err = api.Errorf(api.ErrUnsupported, "give the container the driver's files: %w: retry once its root filesystem has room and is left alone, "+
+				"or set driver_files = \"none\"", err)
+		}
+		return changed, err
+	})
+	return changed, err
+}
+
+// Withdraw removes what Supply added, also under another setting. A container that has ended has nothing.
+func (f *Files) Withdraw(ref Ref) error {
+	_, err := inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (struct{}, error) {
+		return struct{}{}, root.Withdraw(ctx)
+	})
+	if errors.Is(err, ErrEnded) {
+		return nil
+	}
+	return err
+}
+
+// fileAdvice says why a new process would not get the driver's libraries.
+func (f *Files) fileAdvice(root *rootfs.Root) (advice []api.Warning) {
+	set, err := f.find()
+	var shadows []string
+	if len(set.Files) > 0 {
+		shadows, err = root.Shadows(set)
+	}
+	if err != nil {
+		return []api.Warning{{Code: api.WarnNoDriverFiles, Message: fmt.Sprintf("the container has the devices, but not the driver's libraries: %v", err)}}
+	}
+	for _, file := range shadows {
+		advice = append(advice, api.Warning{Code: api.WarnDriverShadowed, Message: fmt.Sprintf("the container's own %.200q is found before the library "+
+			"of driver %s, and may not work with it: remove it, or take its folder out of LD_LIBRARY_PATH or the loader's cache", file, set.Version)})
+	}
+	return advice
+}
+
+func inRoot[T any](h *Host, ref Ref, part string, work func(context.Context, *rootfs.Root) (T, error)) (T, error) {
+	return bounded(h, ref, part, callLimit, func(ctx context.Context) (none T, _ error) {
+		init, err := h.openInit(ref)
+		if err != nil {
+			return none, err
+		}
+		defer init.Close()
+		root, err := rootfs.Open(ref.PID)
+		if err == nil {
+			defer root.Close()
+		}
+		// While the process lives its PID is not reused, so what we have opened is the container's.
+		// It loses its namespaces a moment before it counts as having exited.
+		if exited(init.Fd()) || errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) {
+			return none, ErrEnded
+		}
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return none, err
+		}
+		return work(ctx, root)
+	})
+}

@@ -1,0 +1,103 @@
+// Package driverfiles lists the user-space files of the host's NVIDIA driver.
+//
+// NVIDIA's nvcdi package has such a list, but starts NVML for it and leaves the links to hook programs,
+// and a host's CDI spec may be missing or stale. Their rule is used here: a driver's libraries are
+// the files beside libcuda whose names end in the driver's version.
+package driverfiles
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Kind says where a file belongs in a container.
+type Kind int
+
+// The kinds of file.
+const (
+	// Library goes where the loader looks.
+	Library Kind = iota
+	// Tool goes on the PATH.
+	Tool
+	// Data has absolute paths for names.
+	Data
+)
+
+// File is one file of the driver.
+type File struct {
+	Kind Kind
+	// Source is its path on the host, without symlinks.
+	Source string
+	// Names are those that programs know it by. The base of the first is unique in a Set.
+	Names []string
+}
+
+// Set is the files of one version of the driver. It must not be changed.
+type Set struct {
+	Version string
+	Files   []File
+}
+
+// Driver is the host's driver.
+type Driver interface {
+	Installation() (version string, roots []string, err error)
+}
+
+// Finder finds the files of the loaded driver.
+type Finder struct {
+	driver Driver
+	groups Groups
+	nvml   string
+
+	mu sync.Mutex
+	// last is good while its version, the roots and the folders that were searched for it have this stamp.
+	last     Set
+	searched []string
+	stamp    string
+}
+
+// NewFinder returns a finder of some groups. nvml is the path of that library, if the user has named it.
+func NewFinder(driver Driver, groups Groups, nvml string) *Finder {
+	return &Finder{driver: driver, groups: groups, nvml: nvml}
+}
+
+// Find returns the files in the kernel module's version. The set is empty if no group is wanted.
+func (f *Finder) Find() (Set, error) {
+	if f.groups == 0 {
+		return Set{}, nil
+	}
+	version, roots, err := f.driver.Installation()
+	if err != nil {
+		return Set{}, err
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.stamp == fmt.Sprint(version, roots, stamps(f.searched)) {
+		return f.last, nil
+	}
+	for _, root := range roots {
+		s := newSearch(root, version, f.groups, f.nvml)
+		searched := slices.Concat(s.libraryFolders, s.toolFolders)
+		stamp := fmt.Sprint(version, roots, stamps(searched)) // first, so that a change during the search shows later
+		if files := s.files(); slices.ContainsFunc(files, func(f File) bool { return f.Names[0] == "libcuda.so."+version }) {
+			f.last, f.searched, f.stamp = Set{Version: version, Files: files}, searched, stamp
+			return f.last, nil
+		}
+	}
+	return Set{}, fmt.Errorf("the node has no libcuda.so.%s under %s: install the libraries in the version of the loaded kernel module, "+
+		"or reboot if the driver was upgraded", version, strings.Join(roots, " or "))
+}
+
+// stamps change when a folder gains or loses a file.
+func stamps(folders []string) []int64 {
+	times := make([]int64, len(folders))
+	for i, folder := range folders {
+		if info, err := os.Stat(folder); err == nil {
+			times[i] = info.ModTime().UnixNano()
+		}
+	}
+	return times
+}

@@ -1,0 +1,89 @@
+package driverfiles
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Groups is a choice among the driver's files. Zero is none.
+type Groups uint8
+
+// The groups. Compute includes what NVIDIA calls utility.
+const (
+	Compute Groups = 1 << iota
+	Video
+	Graphics
+)
+
+// ParseGroups reads "none", or names between commas. Compute is implied, since the others load it.
+func ParseGroups(text string) (Groups, error) {
+	if text == "none" {
+		return 0, nil
+	}
+	groups := Compute
+	for name := range strings.SplitSeq(text, ",") {
+		switch strings.TrimSpace(name) {
+		case "compute", "utility":
+		case "video":
+			groups |= Video
+		case "graphics":
+			groups |= Graphics
+		default:
+			return 0, fmt.Errorf(`%.80q is not a choice of driver files: write "none", or some of "compute,video,graphics"`, text)
+		}
+	}
+	return groups, nil
+}
+
+func (g Groups) String() string {
+	if g == 0 {
+		return "none"
+	}
+	text := "compute"
+	if g&Video != 0 {
+		text += ",video"
+	}
+	if g&Graphics != 0 {
+		text += ",graphics"
+	}
+	return text
+}
+
+// groupOf sorts a library by its name before ".so". One that a later driver adds counts as compute,
+// since one file too many does no harm and one too few does.
+func groupOf(library string) Groups {
+	startsWith := func(prefixes ...string) bool {
+		return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(library, prefix) })
+	}
+	switch {
+	case startsWith("libnvidia-gtk", "libnvidia-wayland-client", "libnvidia-wfb", "libglx"):
+		return 0 // for nvidia-settings and the X server
+	case startsWith("libnvcuvid", "libnvidia-encode", "libnvidia-opticalflow", "libvdpau"):
+		return Video
+	case startsWith("libGL", "libEGL", "libnvidia-gl", "libnvidia-egl", "libnvidia-tls", "libnvidia-fbc", "libnvidia-ifr", "libnvidia-cbl",
+		"libnvidia-rtcore", "libnvoptix", "libnvidia-ngx", "libnvidia-vk", "libnvidia-vulkan", "libnvidia-present"):
+		return Graphics
+	}
+	return Compute
+}
+
+// unversioned is loaded by libcuda for older GPUs, and alone lacks the driver's version in its name.
+const unversioned = "libnvidia-nvvm70.so."
+
+// opensWithoutVersion reports whether programs load a library by its name with a bare ".so".
+func opensWithoutVersion(library string) bool {
+	return library == "libcuda" || library == "libnvidia-opticalflow"
+}
+
+func tools() []string {
+	return []string{"nvidia-smi", "nvidia-debugdump", "nvidia-persistenced", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"}
+}
+
+// graphicsData tells Vulkan, EGL and OptiX of the driver. A host has each under /usr/share or /etc.
+func graphicsData(arch string) []string {
+	return []string{
+		"vulkan/icd.d/nvidia_icd.json", "vulkan/icd.d/nvidia_icd." + arch + ".json", "vulkan/implicit_layer.d/nvidia_layers.json",
+		"glvnd/egl_vendor.d/10_nvidia.json", "nvidia/nvoptix.bin",
+	}
+}

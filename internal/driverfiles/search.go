@@ -1,0 +1,130 @@
+package driverfiles
+
+import (
+	"debug/elf"
+	"os"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/cyphar/filepath-securejoin/pathrs-lite"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/loader"
+)
+
+// search is one look under one driver root. What cannot be read counts as not installed.
+type search struct {
+	root, version string
+	groups        Groups
+	arch          loader.Arch
+	// These are host paths without symlinks.
+	libraryFolders, toolFolders []string
+}
+
+func newSearch(root, version string, groups Groups, nvml string) *search {
+	s := &search{root: root, version: version, groups: groups, arch: loader.Native()}
+	cache, _ := os.ReadFile(resolve(root, loader.CacheFile))
+	// Debian keeps libcuda in a folder of its own, behind symlinks, and the rest in the system's.
+	libraries := []string{resolve("/", nvml), resolve(root, s.arch.Cached(cache, "libcuda.so.1"))}
+	for _, folder := range s.arch.SystemFolders() {
+		libraries = append(libraries, resolve(root, folder+"/libcuda.so.1"))
+	}
+	for _, library := range libraries {
+		if library != "" {
+			s.libraryFolders = add(s.libraryFolders, path.Dir(library))
+		}
+	}
+	for _, folder := range s.arch.SystemFolders() {
+		for _, below := range []string{"", "/nvidia/current", "/vdpau"} {
+			s.libraryFolders = add(s.libraryFolders, resolve(root, folder+below))
+		}
+	}
+	for _, folder := range toolFolders() {
+		s.toolFolders = add(s.toolFolders, resolve(root, folder))
+	}
+	return s
+}
+
+func toolFolders() []string {
+	return []string{"/usr/bin", "/bin", "/usr/sbin", "/usr/local/bin", "/opt/bin"}
+}
+
+func add(folders []string, folder string) []string {
+	if folder == "" || slices.Contains(folders, folder) {
+		return folders
+	}
+	return append(folders, folder)
+}
+
+// resolve follows links as a process with that root would, and returns the host's path, or "".
+func resolve(root, name string) string {
+	if name == "" {
+		return ""
+	}
+	f, err := pathrs.OpenInRoot(root, name)
+	if err != nil {
+		return ""
+	}
+	defer f.Close()
+	return f.Name()
+}
+
+func (s *search) files() []File {
+	files := s.libraries()
+	for _, tool := range tools() {
+		files = append(files, s.first(toolFolders(), tool, File{Kind: Tool, Names: []string{tool}})...)
+	}
+	if s.groups&Graphics != 0 {
+		for _, data := range graphicsData(s.arch.Name) {
+			files = append(files, s.first([]string{"/usr/share", "/etc"}, data, File{Kind: Data, Names: []string{"/usr/share/" + data}})...)
+		}
+	}
+	return files
+}
+
+// first returns file with its source, if one of the folders has it.
+func (s *search) first(folders []string, name string, file File) []File {
+	for _, folder := range folders {
+		file.Source = resolve(s.root, folder+"/"+name)
+		if info, err := os.Stat(file.Source); err == nil && info.Mode().IsRegular() {
+			return []File{file}
+		}
+	}
+	return nil
+}
+
+func (s *search) libraries() (files []File) {
+	for _, folder := range s.libraryFolders {
+		entries, _ := os.ReadDir(folder)
+		for _, entry := range entries {
+			name := entry.Name()
+			library, versioned := strings.CutSuffix(name, ".so."+s.version)
+			if !versioned && !strings.HasPrefix(name, unversioned) || !entry.Type().IsRegular() || groupOf(library)&s.groups == 0 ||
+				slices.ContainsFunc(files, func(f File) bool { return f.Names[0] == name }) {
+				continue
+			}
+			file := File{Kind: Library, Source: path.Join(folder, name), Names: []string{name}}
+			soname, native := s.sonameOf(file.Source)
+			if file.Names = add(file.Names, soname); opensWithoutVersion(library) {
+				file.Names = add(file.Names, library+".so")
+			}
+			if native {
+				files = append(files, file)
+			}
+		}
+	}
+	return files
+}
+
+// sonameOf reports false for what this machine cannot load, such as the driver's 32-bit libraries.
+func (s *search) sonameOf(source string) (soname string, native bool) {
+	library, err := elf.Open(source)
+	if err != nil {
+		return "", false
+	}
+	defer library.Close()
+	if names, _ := library.DynString(elf.DT_SONAME); len(names) > 0 && !strings.Contains(names[0], "/") {
+		soname = names[0]
+	}
+	return soname, library.Machine == s.arch.Machine && library.Class == elf.ELFCLASS64
+}

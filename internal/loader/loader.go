@@ -1,0 +1,39 @@
+// Package loader knows where glibc's dynamic loader looks for a library on this architecture:
+// in LD_LIBRARY_PATH, then at the path that its cache gives, then in its system folders.
+package loader
+
+import (
+	"debug/elf"
+	"runtime"
+)
+
+// Arch is what differs between architectures.
+type Arch struct {
+	// Name is as uname and multiarch folders have it.
+	Name    string
+	Machine elf.Machine
+	// Interpreter is the path that programs have for glibc's loader.
+	Interpreter string
+	// cacheFlags mark a cache's entries for this architecture.
+	cacheFlags uint32
+}
+
+// Native returns the architecture of this machine. It is zero for one that NVIDIA makes no driver for.
+func Native() Arch {
+	switch runtime.GOARCH {
+	case "amd64":
+		return Arch{"x86_64", elf.EM_X86_64, "/lib64/ld-linux-x86-64.so.2", 0x0303}
+	case "arm64":
+		return Arch{"aarch64", elf.EM_AARCH64, "/lib/ld-linux-aarch64.so.1", 0x0a03}
+	case "ppc64le":
+		return Arch{"powerpc64le", elf.EM_PPC64, "/lib64/ld64.so.2", 0x0503}
+	}
+	return Arch{}
+}
+
+// SystemFolders returns those of Debian and Ubuntu, of RHEL and SUSE, and of the rest.
+// A loader searches only those of its own distribution, which include the one that has its libc.
+func (a Arch) SystemFolders() []string {
+	multiarch := "/lib/" + a.Name + "-linux-gnu"
+	return []string{multiarch, "/usr" + multiarch, "/lib64", "/usr/lib64", "/lib", "/usr/lib"}
+}

@@ -1,0 +1,112 @@
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"strings"
+
+	"github.com/cyphar/filepath-securejoin/pathrs-lite"
+	"golang.org/x/sys/unix"
+)
+
+// link is a symlink to the store, in a folder that is open.
+type link struct {
+	folder       int
+	name, target string
+}
+
+// eachLink opens each folder once. One that open returns nil for is passed over.
+func (x *index) eachLink(open func(folder string) (*os.File, error), visit func(link) error) error {
+	folders := map[string]*os.File{}
+	for name, file := range x.Links {
+		dir, seen := folders[path.Dir(name)]
+		if !seen {
+			var err error
+			if dir, err = open(path.Dir(name)); err != nil {
+				return fmt.Errorf("open %.200q: %w", path.Dir(name), withoutPath(err))
+			}
+			if folders[path.Dir(name)] = dir; dir != nil {
+				defer dir.Close()
+			}
+		}
+		if dir == nil {
+			continue
+		}
+		if err := visit(link{folder: int(dir.Fd()), name: path.Base(name), target: store + "/" + file}); err != nil {
+			return fmt.Errorf("link %.200q: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// withoutPath drops the text of an error, in which paths that the container chose stand unquoted.
+func withoutPath(err error) error {
+	if errno, ok := errors.AsType[unix.Errno](err); ok {
+		return errno
+	}
+	return fmt.Errorf("%.200q", err.Error())
+}
+
+// look reports whether something has the link's name, and where it leads if it is a link of ours.
+func (l link) look() (taken bool, ours string) {
+	buffer := make([]byte, 512)
+	length, err := unix.Readlinkat(l.folder, l.name, buffer)
+	if err == nil && strings.HasPrefix(string(buffer[:length]), store+"/") {
+		ours = string(buffer[:length])
+	}
+	return !errors.Is(err, unix.ENOENT), ours
+}
+
+// due is false where the container has a file of its own by that name. A link to another version may have come with the image.
+func (l link) due() bool {
+	taken, ours := l.look()
+	return !taken || ours != "" && ours != l.target
+}
+
+func (l link) create() error {
+	if !l.due() {
+		return nil
+	}
+	if err := l.remove(); err != nil {
+		return err
+	}
+	if err := unix.Symlinkat(l.target, l.folder, l.name); !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	return nil
+}
+
+// remove can lose a race with the container, which then loses an entry of its own filesystem and no more.
+func (l link) remove() error {
+	if _, ours := l.look(); ours == "" {
+		return nil
+	}
+	if err := unix.Unlinkat(l.folder, l.name, 0); !errors.Is(err, unix.ENOENT) {
+		return err
+	}
+	return nil
+}
+
+func (x *index) link(layer *os.File) error {
+	return x.eachLink(func(folder string) (*os.File, error) { return pathrs.MkdirAllHandle(layer, folder, 0o755) }, link.create)
+}
+
+func (x *index) unlink(layer *os.File) error { return x.eachLink(existingIn(layer), link.remove) }
+
+// lacksLinks looks through the container's own mounts, which costs less than a mount of its layer.
+func (r *Root) lacksLinks(x *index) (lacks bool) {
+	_ = x.eachLink(existingIn(r.dir), func(l link) error { // neither function fails
+		lacks = lacks || l.due()
+		return nil
+	})
+	return lacks
+}
+
+func existingIn(root *os.File) func(string) (*os.File, error) {
+	return func(folder string) (*os.File, error) {
+		dir, _ := pathrs.OpenatInRoot(root, folder+"/.") // a folder that has gone took its links along
+		return dir, nil
+	}
+}
