@@ -1,0 +1,76 @@
+//go:build gpu
+
+package gpu
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/containerd/cgroups/v3"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func TestCUDAFollowsTheGrant(t *testing.T) {
+	version := "v1"
+	if cgroups.Mode() == cgroups.Unified {
+		version = "v2"
+	}
+	testenv.OnCgroups(t, followGrant, version)
+}
+
+func followGrant(t *testing.T, parent testenv.Cgroup) {
+	const id = "sandbox"
+	g := gpus[max(0, slices.IndexFunc(gpus, device.GPU.IsMIG))] // a GPU that is split runs nothing itself
+	nodes := slices.Concat(g.Nodes, g.Control)
+	box := startSandbox(t, parent.Child(id).Confined())
+	host := container.NewHost(cgroup.Hierarchy{V2: parent.V2, Root: parent.Root, Marks: t.TempDir()})
+	files := host.Files(finder.Find)
+	ref, err := host.Locate(id, box.pid)
+	must(t, err)
+	want := func(when, prefix string, command ...string) {
+		t.Helper()
+		if got := box.run(t, command...); !strings.HasPrefix(got, prefix) {
+			t.Fatalf("%s: want %q from %s, got %q", when, prefix, command, got)
+		}
+	}
+
+	want("at first", "failed: libcuda.so.1", "/cuda-app")
+	_, err = files.Supply(ref)
+	must(t, err)
+	must(t, host.MakeNodes(ref, nodes))
+	want("with files and nodes, before the grant", "failed: CUDA error", "/cuda-app")
+
+	must(t, host.Allow(ref, nodes))
+	want("after the grant", "ok: 1\n", "/cuda-app")
+	want("after the grant", "ok: ", "/usr/bin/nvidia-smi")
+
+	want("with a context", "ok: 1\n", "/cuda-app", "-d")
+	computing, err := driver.Computing([]string{g.UUID})
+	must(t, err)
+	sought := []container.Sought{{UUID: g.UUID, Nodes: g.Nodes, Computing: computing[g.UUID]}}
+	holders, err := host.Holders(ref, sought)
+	must(t, err)
+	if len(holders) != 1 || holders[0].Command != "cuda-app" {
+		t.Fatalf("want cuda-app as the one holder, got %+v", holders)
+	}
+	t.Logf("the holder: %+v", holders[0])
+
+	must(t, host.Deny(ref, nodes))
+	must(t, host.Signal(ref, sought, unix.SIGKILL))
+	sought[0].Computing = nil
+	testenv.Eventually(t, "the holder has ended", func() bool {
+		holders, err := host.Holders(ref, sought)
+		return err == nil && len(holders) == 0
+	})
+	want("after the revoke", "failed: CUDA error", "/cuda-app")
+
+	must(t, host.RemoveNodes(ref, nodes))
+	must(t, files.Withdraw(ref))
+	want("at last", "failed: libcuda.so.1", "/cuda-app")
+}

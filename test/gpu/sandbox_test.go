@@ -1,0 +1,144 @@
+//go:build gpu
+
+package gpu
+
+import (
+	"encoding/json"
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/loader"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+// sandboxVariable makes this program the first process of a sandbox, whose root is to be at the folder that it names.
+const sandboxVariable = "GPUHOTPLUG_TEST_SANDBOX"
+
+// sandbox is a container with a read-only root that has the machine's glibc and cuda-app, and nothing of NVIDIA's.
+type sandbox struct {
+	pid      int
+	commands *json.Encoder
+	answers  *json.Decoder
+}
+
+func startSandbox(t *testing.T, group testenv.Cgroup) sandbox {
+	self, err := os.Executable()
+	must(t, err)
+	cmd := exec.Command(self)
+	cmd.Env, cmd.Stderr = []string{sandboxVariable + "=" + t.TempDir(), "PATH=/usr/bin"}, os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID, Unshareflags: syscall.CLONE_NEWNS}
+	in, err := cmd.StdinPipe()
+	must(t, err)
+	out, err := cmd.StdoutPipe()
+	must(t, err)
+	if err := cmd.Start(); errors.Is(err, unix.EPERM) {
+		testenv.Skip(t, "may not make namespaces: run it on the machine itself, or in a privileged container")
+	} else {
+		must(t, err)
+	}
+	t.Cleanup(func() {
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+	})
+	box := sandbox{pid: cmd.Process.Pid, commands: json.NewEncoder(in), answers: json.NewDecoder(out)}
+	must(t, box.answers.Decode(new(string)))
+	for _, controller := range []string{"devices", "freezer"} {
+		must(t, os.WriteFile(group.Dir(controller)+"/cgroup.procs", []byte(strconv.Itoa(box.pid)), 0))
+	}
+	return box
+}
+
+// run returns a command's output, after "ok: " or "failed: ".
+func (s sandbox) run(t *testing.T, command ...string) (answer string) {
+	t.Helper()
+	must(t, s.commands.Encode(command))
+	must(t, s.answers.Decode(&answer))
+	return answer
+}
+
+func serveSandbox(root string) error {
+	if err := enter(root); err != nil {
+		return err
+	}
+	commands, answers := json.NewDecoder(os.Stdin), json.NewEncoder(os.Stdout)
+	for answer := "ready"; ; {
+		var command []string
+		if err := errors.Join(answers.Encode(answer), commands.Decode(&command)); err != nil {
+			return err
+		}
+		cmd := exec.Command(command[0], command[1:]...)
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+		if out, err := cmd.CombinedOutput(); err != nil {
+			answer = "failed: " + string(out) + err.Error()
+		} else {
+			answer = "ok: " + string(out)
+		}
+	}
+}
+
+func enter(root string) error {
+	unix.Umask(0)
+	if err := unix.Mount("sandbox", root, "tmpfs", 0, "mode=755"); err != nil {
+		return err
+	}
+	if err := errors.Join(os.Chdir(root), furnish()); err != nil {
+		return err
+	}
+	return errors.Join(
+		os.Mkdir("dev", 0o755), os.Mkdir("proc", 0o755), os.Mkdir("sys", 0o755),
+		unix.Mount("tmpfs", "dev", "tmpfs", 0, "mode=755"),
+		unix.Mount("proc", "proc", "proc", 0, ""),
+		unix.Mount("sysfs", "sys", "sysfs", unix.MS_RDONLY, ""),
+		unix.Mknod("dev/null", unix.S_IFCHR|0o666, int(unix.Mkdev(1, 3))),
+		unix.Mknod("dev/zero", unix.S_IFCHR|0o666, int(unix.Mkdev(1, 5))),
+		unix.Mknod("dev/urandom", unix.S_IFCHR|0o666, int(unix.Mkdev(1, 9))),
+		pivot(),
+	)
+}
+
+func pivot() error {
+	if err := unix.PivotRoot(".", "."); err != nil {
+		return err
+	}
+	if err := unix.Unmount(".", unix.MNT_DETACH); err != nil {
+		return err
+	}
+	return unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, "")
+}
+
+// furnish copies cuda-app, which lies beside this program, and what it and the driver need of the system.
+func furnish() error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	arch := loader.Native()
+	err = errors.Join(copyFile(filepath.Dir(self)+"/cuda-app", "cuda-app"), copyFile(arch.Interpreter, "."+arch.Interpreter))
+	for _, folder := range arch.SystemFolders() {
+		if _, missing := os.Stat(folder + "/libc.so.6"); missing != nil {
+			continue
+		}
+		for _, library := range []string{"libc.so.6", "libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1", "libgcc_s.so.1", "libstdc++.so.6"} {
+			if failure := copyFile(folder+"/"+library, "."+folder+"/"+library); !errors.Is(failure, os.ErrNotExist) {
+				err = errors.Join(err, failure)
+			}
+		}
+		break
+	}
+	return err
+}
+
+func copyFile(from, to string) error {
+	content, err := os.ReadFile(from)
+	if err != nil {
+		return err
+	}
+	return errors.Join(os.MkdirAll(filepath.Dir(to), 0o755), os.WriteFile(to, content, 0o755))
+}
