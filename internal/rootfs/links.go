@@ -93,20 +93,18 @@ func (x *index) link(layer *os.File) error {
 	return x.eachLink(func(folder string) (*os.File, error) { return pathrs.MkdirAllHandle(layer, folder, 0o755) }, link.create)
 }
 
-func (x *index) unlink(layer *os.File) error { return x.eachLink(existingIn(layer), link.remove) }
+func (x *index) unlink(layer *os.File) error {
+	return x.eachLink(func(folder string) (*os.File, error) {
+		dir, _ := pathrs.OpenatInRoot(layer, folder+"/.") // a folder that has gone took its links along
+		return dir, nil
+	}, link.remove)
+}
 
 // lacksLinks looks through the container's own mounts, which costs less than a mount of its layer.
 func (r *Root) lacksLinks(x *index) (lacks bool) {
-	_ = x.eachLink(existingIn(r.dir), func(l link) error { // neither function fails
+	err := x.eachLink(func(folder string) (*os.File, error) { return pathrs.OpenatInRoot(r.dir, folder+"/.") }, func(l link) error {
 		lacks = lacks || l.due()
 		return nil
 	})
-	return lacks
-}
-
-func existingIn(root *os.File) func(string) (*os.File, error) {
-	return func(folder string) (*os.File, error) {
-		dir, _ := pathrs.OpenatInRoot(root, folder+"/.") // a folder that has gone took its links along
-		return dir, nil
-	}
+	return lacks || err != nil
 }

@@ -1,0 +1,178 @@
+package rootfs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
+	"github.com/gpuhotplug/gpuhotplug/internal/loader"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func TestFilesComeAndGoWithoutATrace(t *testing.T) {
+	for name, c := range map[string]struct {
+		image, folder string
+		readOnly      bool
+	}{
+		"Debian":    {debian, libraries, false},
+		"RHEL":      {rhel, "/usr/lib64", false},
+		"read-only": {debian, libraries, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := start(t, c.image)
+			warmUp()
+			testenv.NoLeakedDescriptors(t)
+			if c.readOnly {
+				b.Do("mount", "none", "/", "none", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY)
+			}
+			defer b.staysAsIs()()
+			b.wantSupply(true)
+			b.wantSupply(false)
+			b.wantDriverAt(c.folder+"/libcuda.so.1", c.folder+"/libcuda.so.580.1", "/usr/bin/nvidia-smi")
+			b.wantShadows()
+			for _, errno := range []int{b.Ask("open", c.folder+"/libcuda.so.1"), b.Ask("symlink", "/", store+"/new")} {
+				if unix.Errno(errno) != unix.EROFS {
+					t.Errorf("a write to the store: got %v", unix.Errno(errno))
+				}
+			}
+			if errno := unix.Errno(b.Ask("open", c.folder+"/libc.so.6")); (errno == unix.EROFS) != c.readOnly {
+				t.Errorf("a write to the image: got %v", errno)
+			}
+			must(t, b.withdraw())
+			must(t, b.withdraw())
+		})
+	}
+}
+
+func TestDriftIsRepaired(t *testing.T) {
+	b := start(t, debian)
+	defer b.staysAsIs()()
+	for _, drift := range []func(){
+		func() {},
+		func() { b.sh("rm $lib/libcuda.so.1") },
+		func() { b.sh("rm -r usr/bin") },
+		func() { b.Do("umount", store) },
+		func() { b.set = driver(t, "590.2") },
+	} {
+		drift()
+		b.wantSupply(true)
+		b.wantDriverAt(libraries+"/libcuda.so.1", "/usr/bin/nvidia-smi")
+	}
+	b.set.Files = b.set.Files[:1] // the host's upgrade has begun
+	b.wantSupply(false)
+	must(t, b.withdraw())
+}
+
+func TestWhatAFailurePartWayLeavesIsWithdrawn(t *testing.T) {
+	for name, spoil := range map[string]func(*box){
+		"before the mount": func(b *box) { must(t, os.Remove(b.set.Files[1].Source)) },
+		"among the links": func(b *box) {
+			b.set.Files = append(b.set.Files, driverfiles.File{Kind: driverfiles.Data, Source: b.set.Files[0].Source, Names: []string{"/file/icd.json"}})
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := start(t, debian+"put ./file")
+			defer b.staysAsIs()()
+			spoil(b)
+			if _, err := b.supply(); err == nil || errors.As(err, new(Obstacle)) {
+				t.Errorf("got %v, want a failure", err)
+			}
+			must(t, b.withdraw())
+		})
+	}
+}
+
+func TestNothingStartsAfterTheCallerHasGivenUp(t *testing.T) {
+	b := start(t, debian)
+	defer b.staysAsIs()()
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	testenv.WantError(t, b.with(func(r *Root) error { _, err := r.Supply(ctx, b.set); return err }), context.Canceled, "")
+}
+
+func TestAMatchingDriverIsLeftAlone(t *testing.T) {
+	b := start(t, debian+"put opt/libcuda.so.580.1; ln -s libcuda.so.580.1 opt/libcuda.so.1", "LD_LIBRARY_PATH=/none;/opt")
+	defer b.staysAsIs()()
+	b.wantSupply(false)
+	b.wantShadows()
+	must(t, b.withdraw())
+}
+
+func TestALibraryOfTheImageIsKeptAndNamed(t *testing.T) {
+	const compat = "mkdir etc compat; gcc -shared -xc /dev/null -Wl,-soname,libcuda.so.1 -o compat/libcuda.so.470.1; ldconfig -r . /compat 2>/dev/null"
+	for name, c := range map[string]struct{ image, path, shadow string }{
+		"stale":            {"put $lib/libcuda.so.470.1; ln -s libcuda.so.470.1 $lib/libcuda.so.1", "", libraries + "/libcuda.so.1"},
+		"saved empty":      {"touch $lib/libcuda.so.580.1; ln -s libcuda.so.580.1 $lib/libcuda.so.1", "", libraries + "/libcuda.so.1"},
+		"dangling":         {"ln -s gone $lib/libcuda.so.1", "", libraries + "/libcuda.so.1"},
+		"stub":             {"put stubs/libcuda.so.1", "/stubs", "/stubs/libcuda.so.1"},
+		"compat in cache":  {compat, "", "/compat/libcuda.so.1"},
+		"compat, now gone": {compat + "; rm -r compat", "", ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := start(t, debian+c.image, "LD_LIBRARY_PATH="+c.path)
+			defer b.staysAsIs()()
+			b.wantSupply(true)
+			b.wantSupply(false)
+			if c.shadow == "" {
+				b.wantShadows()
+			} else {
+				b.wantShadows(c.shadow)
+			}
+			must(t, b.withdraw())
+		})
+	}
+}
+
+func TestAnImageThatCannotHaveTheFilesIsToldWhy(t *testing.T) {
+	musl := "/lib/ld-musl-" + loader.Native().Name + ".so.1"
+	for image, phrase := range map[string]string{
+		"":             "no glibc loader",
+		"put ." + musl: "musl",
+		"put ." + musl + "; mkdir lib64; ln -s " + musl + " $ld; ln -s " + musl + " lib/libc.so.6": "musl",
+		debian + "put .gpuhotplug/own":   store,
+		debian + "ln -s usr .gpuhotplug": store,
+		debian + "mkfifo .gpuhotplug":    store,
+	} {
+		start(t, image).wantObstacle(phrase)
+	}
+}
+
+func TestToolsGoOnThePath(t *testing.T) {
+	start(t, "") // has the puppet compiled while the PATH is sound
+	for path, want := range map[string]string{"/opt:/usr/bin": "/usr/bin", ".:/dev:/missing:/opt": "/opt", "/missing/bin": "/missing/bin", "": "/usr/bin"} {
+		t.Run(want, func(t *testing.T) {
+			b := start(t, debian+"mkdir opt", "PATH="+path)
+			b.wantSupply(true)
+			b.wantDriverAt(want + "/nvidia-smi")
+		})
+	}
+}
+
+// BenchmarkDriverOf60Files has two names for each library, on a read-only root.
+func BenchmarkDriverOf60Files(b *testing.B) {
+	c := start(b, debian)
+	c.Do("mount", "none", "/", "none", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY)
+	for i := len(c.set.Files); i < 60; i++ {
+		name := fmt.Sprintf("libnvidia-%d.so", i)
+		c.set.Files = append(c.set.Files, driverfiles.File{Source: c.set.Files[0].Source, Names: []string{name + ".580.1", name + ".1"}})
+	}
+	b.Run("supply", func(b *testing.B) {
+		for b.Loop() {
+			c.wantSupply(true)
+			b.StopTimer()
+			must(b, c.withdraw())
+			b.StartTimer()
+		}
+	})
+	c.wantSupply(true)
+	b.Run("check", func(b *testing.B) {
+		for b.Loop() {
+			c.wantSupply(false)
+		}
+	})
+}
