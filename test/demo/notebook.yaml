@@ -5,5 +5,5 @@ metadata:
 spec:
   containers:
   - name: main
-    image: localhost/shell:1
+    image: localhost/glibc:1
     imagePullPolicy: Never

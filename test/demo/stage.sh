@@ -55,3 +55,9 @@ lacks_gpus() {
 has_no_device() { equals '' on_node kubectl exec "$1" -- /probe scan; }
 
 usable_gpus() { on_node kubectl exec "$1" -- /probe scan | sed -n 's/^\(nvidia[0-9]\+\) allowed$/\1/p'; }
+
+lacks_driver() {
+  local output
+  echo "\$ kubectl exec $1 -- /cuda-app"
+  ! output=$(on_node kubectl exec "$1" -- /cuda-app 2>/dev/null) && echo "$output" && [[ $output == libcuda.so.1:* ]]
+}
