@@ -1,4 +1,6 @@
 version: "2"
+run:
+  build-tags: [gpu]
 linters:
   default: standard # errcheck, govet, ineffassign, staticcheck, unused
   enable: [bodyclose, depguard, errorlint, misspell, nilerr, nolintlint, unconvert]

@@ -22,7 +22,7 @@ CHAOS_TIME ?= 2m
 FUZZ_TIME ?= 30s
 
 .NOTPARALLEL:
-.PHONY: build packages release docs demo demo-shell test chaos fuzz lint node clean
+.PHONY: build packages release docs demo demo-shell test test-gpu build-test-gpu chaos fuzz lint node clean
 
 build:
 	CGO_ENABLED=1 go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/gpuhotplugd
@@ -48,9 +48,17 @@ demo: node packages
 demo-shell: node packages
 	@test/demo/demo --shell dist/gpuhotplug_*.deb
 
-test: packages
+test: packages build-test-gpu
 	@test/packages
 	@test/run
+
+# For a machine with a real GPU. The folder can be copied to one that has neither Go nor a network.
+build-test-gpu:
+	CGO_ENABLED=1 go test -c -tags gpu -o bin/test-gpu/check ./test/gpu
+	gcc -Os -Wall -o bin/test-gpu/cuda-app test/images/cuda-app.c
+
+test-gpu: build-test-gpu
+	bin/test-gpu/check -test.v
 
 chaos: node packages
 	@test/run chaos $(CHAOS_TIME)

@@ -15,6 +15,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/cri"
 	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 	"github.com/gpuhotplug/gpuhotplug/internal/doctor"
+	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
 	"github.com/gpuhotplug/gpuhotplug/internal/feed"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpu"
 	"github.com/gpuhotplug/gpuhotplug/internal/hotplug"
@@ -67,9 +68,10 @@ func assemble(cfg config.Config, follower *discover.Follower, driver *gpu.Driver
 	}
 	n.pool, n.recorder = reserve.NewPool(n.cluster, kubelet, options), kube.NewRecorder(n.cluster, log)
 	host := container.NewHost(cgroups)
+	files := host.Files(driverfiles.NewFinder(driver, cfg.DriverFiles, cfg.NVMLLibrary).Find)
 	n.Manager = hotplug.New(hotplug.Parts{
 		Ledger: n.ledger.Ledger, Cluster: n.cluster, Runtime: n.runtime, Pool: n.pool, Driver: n.driver,
-		Devices: host, Processes: host, Record: n.record, Log: log,
+		Devices: host, Processes: host, Files: files, Record: n.record, Log: log,
 	}, bootID)
 	n.wireDoctor(cfg, host, log)
 	return n, nil

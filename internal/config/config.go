@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
 )
 
 // DefaultFile is read when it exists and --config names no other.
@@ -33,6 +34,7 @@ type Config struct {
 	MetricsAddress string
 
 	SelfService SelfService
+	DriverFiles driverfiles.Groups
 
 	// These are empty for the daemon to find.
 	CRISocket, DockerSocket, KubeletDir, NVMLLibrary string
@@ -62,6 +64,7 @@ func defaults() Config {
 		SlavePod:   SlavePod{CPU: resource.MustParse("50m")},
 
 		SelfService: selfServiceDefaults(),
+		DriverFiles: driverfiles.Compute,
 	}
 }
 

@@ -13,6 +13,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
 )
 
 func TestMain(m *testing.M) {
@@ -57,7 +59,7 @@ func TestReferenceFileShowsEveryDefault(t *testing.T) {
 func TestEverySettingByFileAndByFlag(t *testing.T) {
 	want := Config{
 		Socket: "/s", StateDir: "/state", Kubeconfig: "/k", CRISocket: "/cri", KubeletDir: "/kubelet",
-		DockerSocket: "/docker", NVMLLibrary: "/nvml.so",
+		DockerSocket: "/docker", NVMLLibrary: "/nvml.so", DriverFiles: driverfiles.Compute | driverfiles.Video,
 		LogLevel: slog.LevelDebug, SlavePod: SlavePod{CPU: resource.MustParse("100m"), Image: "pause:3"},
 		SelfService: selfServiceDefaults(),
 	}
@@ -68,6 +70,7 @@ cri_socket = "unix:///cri"
 kubelet_dir = "/kubelet"
 docker_socket = "unix:///docker"
 nvml_library = "/nvml.so"
+driver_files = "compute, video"
 log_level = "DEBUG"
 `
 	const table = "[slave_pod]\ncpu = \"100m\"\nimage = \"pause:3\"\n"
@@ -76,7 +79,7 @@ log_level = "DEBUG"
 	wantConfig(t, want, top+`slave_pod = {cpu = 0.1, image = "pause:3"}`)
 	wantConfig(t, want, top+"slave_pod.cpu = \"0.1\"\nslave_pod.image = \"pause:3\"")
 	wantConfig(t, want, "", strings.Fields(`--socket /s --state-dir /state --kubeconfig /k --cri-socket unix:///cri
-		--docker-socket /docker --nvml-library /nvml.so --kubelet-dir /kubelet --log-level debug --slave-pod-cpu 100m --slave-pod-image pause:3`)...)
+		--docker-socket /docker --nvml-library /nvml.so --driver-files video --kubelet-dir /kubelet --log-level debug --slave-pod-cpu 100m --slave-pod-image pause:3`)...)
 }
 
 func TestLaterSourcesWin(t *testing.T) {

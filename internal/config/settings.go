@@ -9,6 +9,8 @@ import (
 	"unicode"
 
 	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
 )
 
 // setting is a key of the file, and the flag of the same name.
@@ -33,6 +35,7 @@ func (c *Config) settings() []setting {
 		{"docker_socket", c.DockerSocket, optional(&c.DockerSocket, socketPath), "`path` of Docker's socket, behind dockershim or cri-dockerd (default: the shim's)"},
 		{"kubelet_dir", c.KubeletDir, optional(&c.KubeletDir, path), "the kubelet's root `folder` (default: that of the running kubelet)"},
 		{"nvml_library", c.NVMLLibrary, optional(&c.NVMLLibrary, path), "`path` of libnvidia-ml.so.1 (default: the GPU Operator's or the host's)"},
+		{"driver_files", c.DriverFiles.String(), groups(&c.DriverFiles), "`groups` of the driver's files that containers get: none, or some of compute,video,graphics"},
 		{"log_level", strings.ToLower(c.LogLevel.String()), level(&c.LogLevel), "`level`: debug, info, warn or error"},
 		{"metrics_address", c.MetricsAddress, optional(&c.MetricsAddress, listenAddress), "`port` on loopback, or IP:PORT, at which to serve Prometheus metrics (default: none)"},
 		{"slave_pod.cpu", c.SlavePod.CPU.String(), cpu(&c.SlavePod.CPU), "CPU `quantity` of each slave pod, above 0 and below 1"},
@@ -71,6 +74,13 @@ func socketPath(dst *string) setter {
 			return fmt.Errorf("a socket's path has at most %d bytes: use a shorter one, or a symlink", longest)
 		}
 		return path(dst)(text)
+	}
+}
+
+func groups(dst *driverfiles.Groups) setter {
+	return func(text string) (err error) {
+		*dst, err = driverfiles.ParseGroups(text)
+		return err
 	}
 }
 

@@ -73,6 +73,7 @@ func (p *pass) attach(ctx context.Context, r request, wants attachments) (api.Re
 	}
 	ref, _ := p.ref()
 	p.warnings = p.parts.Devices.Warnings(ref) // those so far concern the container's other GPUs
+	p.adviseOnFiles()
 	result := api.Result{}
 	for _, a := range where(p.mine(), wants.has) {
 		result.Attachments = append(result.Attachments, describe(a))

@@ -34,7 +34,7 @@ func (d *daemon) restart() {
 	d.fault = fault{}
 	d.m = New(Parts{
 		Ledger: ledger.New(d.stored(), d.save), Cluster: d.world, Runtime: worldRuntime{d.world}, Pool: d.world, Driver: d.world,
-		Devices: d.world, Processes: d.world, Record: d.record, Log: slog.New(slog.DiscardHandler),
+		Devices: d.world, Processes: d.world, Files: d.world, Record: d.record, Log: slog.New(slog.DiscardHandler),
 	}, fmt.Sprint("boot-", d.boot))
 }
 

@@ -22,7 +22,7 @@ func (p *pass) restore(ctx context.Context) error {
 		p.note.state = api.StateWaitingForContainer
 		return nil //nolint:nilerr // followContainer has reported it, if it is a failure
 	}
-	changed, err := p.give(ctx, attached)
+	changed, err := p.equip(ctx, attached)
 	switch {
 	case err != nil:
 		if p.note.state = api.StateGranting; before != api.StateGranting {
@@ -31,7 +31,7 @@ func (p *pass) restore(ctx context.Context) error {
 	case changed && p.restored:
 		p.event("GPURestored", "the container has %v again", attached)
 	case changed:
-		p.alarm("GPURepaired", "a device node or grant of %v had gone, and was put back", attached)
+		p.alarm("GPURepaired", "a device node, grant or driver file of %v had gone, and was put back", attached)
 	}
 	return err
 }
@@ -53,7 +53,7 @@ func (p *pass) complete(ctx context.Context, request attachments) error {
 	if len(where(request, reserved)) < len(request) {
 		return api.Errorf(api.ErrUnavailable, "a slave pod was deleted during the attach: retry")
 	}
-	if _, err := p.give(ctx, request); err != nil {
+	if _, err := p.equip(ctx, request); err != nil {
 		return err
 	}
 	err := p.parts.Ledger.Update(func(s *ledger.State) {

@@ -24,6 +24,7 @@ type Parts struct {
 	Driver    Driver
 	Devices   Devices
 	Processes Processes
+	Files     Files
 	// Record reports an event, and must not block.
 	Record func(target.Event)
 	Log    *slog.Logger
@@ -65,6 +66,13 @@ type Devices interface {
 	MakeNodes(container.Ref, []device.Node) error
 	RemoveNodes(container.Ref, []device.Node) error
 	Warnings(container.Ref) []api.Warning
+}
+
+// Files are the driver's libraries and tools in a container. See [container.Files].
+type Files interface {
+	Supply(container.Ref) (changed bool, err error)
+	Withdraw(container.Ref) error
+	Advice(ref container.Ref, uuids []string) []api.Warning
 }
 
 // Processes are a container's processes. See [container.Host].

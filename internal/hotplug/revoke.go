@@ -60,6 +60,9 @@ func (p *pass) release(ctx context.Context) error {
 	if len(going) == 0 {
 		return nil
 	}
+	if len(others) == 0 {
+		p.withdrawFiles()
+	}
 	var slaves []string
 	for _, a := range where(going, reserved) {
 		slaves = union(slaves, []string{a.SlavePod})

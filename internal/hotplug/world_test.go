@@ -95,6 +95,8 @@ type run struct {
 	born []device.Node
 	// blocked says that the container has put something in the way of new nodes.
 	blocked bool
+	// files says that it has driver files of ours, and filesWhole that it has all of them.
+	files, filesWhole bool
 }
 
 // proc is a process that holds a GPU.

@@ -1,0 +1,54 @@
+package hotplug
+
+import (
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+)
+
+// The world as Files.
+
+// Supply is two calls, so that a fault can strike part-way.
+func (w *world) Supply(ref container.Ref) (changed bool, err error) {
+	err = w.call(kernel, func() error {
+		r := w.runOf(ref.ID)
+		if !r.alive {
+			return container.ErrEnded
+		}
+		changed, r.files = !r.filesWhole, true
+		return nil
+	})
+	if err != nil || !changed {
+		return changed, err
+	}
+	return true, w.call(kernel, func() error {
+		w.runOf(ref.ID).filesWhole = true
+		return nil
+	})
+}
+
+func (w *world) Withdraw(ref container.Ref) error {
+	err := w.call(kernel, func() error {
+		r := w.runOf(ref.ID)
+		r.files, r.filesWhole = false, false
+		return nil
+	})
+	if err != nil {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.littered = true
+	}
+	return err
+}
+
+func (w *world) Advice(container.Ref, []string) []api.Warning { return nil }
+
+// checkFiles holds that a container at rest has the driver's files just while it has a GPU.
+func (w *world) checkFiles(r *run, mine attachments) {
+	if len(mine) == 0 && r.files && !w.littered {
+		w.t.Fatalf("the driver's files have leaked into %v: ledger %s", r.target, w.disk)
+	}
+	if len(where(where(mine, inPhase(ledger.Attached)), reserved)) > 0 && !r.blocked && !r.filesWhole {
+		w.t.Fatalf("%v has a GPU without the driver's files", r.target)
+	}
+}
