@@ -53,9 +53,9 @@ const (
 	StateWaitingForContainer AttachmentState = "waiting-for-container"
 	// StateWaitingForGPU lost its slave pod. Access is revoked until the same GPU is reserved again.
 	StateWaitingForGPU AttachmentState = "waiting-for-gpu"
-	// StateRevoking is on its way out, and waits for the processes that hold the GPU to end.
+	// StateRevoking is on its way out, and waits for the processes that hold the GPU to end, or for a move to be done.
 	StateRevoking AttachmentState = "revoking"
-	// StateReleasing has left the container, and waits for its slave pod to be deleted or for a move to end.
+	// StateReleasing has left the container, and waits for its slave pod to be deleted.
 	StateReleasing AttachmentState = "releasing"
 	// StatePlanned appears only in the result of a dry run. It has no ID, and a GPU only if one was named.
 	StatePlanned AttachmentState = "planned"
@@ -94,4 +94,8 @@ const (
 	WarnSELinux = "selinux"
 	// WarnNoUVM says that the host has no nvidia-uvm device, which CUDA needs.
 	WarnNoUVM = "no-uvm"
+	// WarnNeverIdle says that the driver cannot tell when the GPU is idle, so that it will not be returned for that.
+	WarnNeverIdle = "never-idle"
+	// WarnWouldWait says that the request of a dry run would have to queue.
+	WarnWouldWait = "would-wait"
 )

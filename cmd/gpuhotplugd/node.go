@@ -8,6 +8,9 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
@@ -71,10 +74,17 @@ func assemble(cfg config.Config, follower *discover.Follower, driver *gpu.Driver
 	files := host.Files(driverfiles.NewFinder(driver, cfg.DriverFiles, cfg.NVMLLibrary).Find)
 	n.Manager = hotplug.New(hotplug.Parts{
 		Ledger: n.ledger.Ledger, Cluster: n.cluster, Runtime: n.runtime, Pool: n.pool, Driver: n.driver,
-		Devices: host, Processes: host, Files: files, Record: n.record, Log: log,
+		Devices: host, Processes: host, Files: files, Record: n.record, Uptime: uptime, Log: log,
 	}, bootID)
 	n.wireDoctor(cfg, host, log)
 	return n, nil
+}
+
+// uptime goes on during a suspend and through a restart of the daemon, and no step of the wall clock changes it.
+func uptime() time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // every kernel that has pidfds has this clock
+	return time.Duration(now.Nano())
 }
 
 func (n *node) start() {

@@ -48,6 +48,18 @@ func (s *service) Detach(ctx context.Context, req api.DetachRequest) (api.Result
 	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return n.Detach(ctx, req) })
 }
 
+func (s *service) Scale(ctx context.Context, req api.ScaleRequest) (api.Result, error) {
+	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return n.warnOfUse(n.Scale(ctx, req)) })
+}
+
+func (s *service) Move(ctx context.Context, req api.MoveRequest) (api.Result, error) {
+	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return n.warnOfUse(n.Move(ctx, req)) })
+}
+
+func (s *service) Renew(ctx context.Context, req api.RenewRequest) (api.Result, error) {
+	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return n.Renew(ctx, req) })
+}
+
 func (s *service) List(ctx context.Context, req api.ListRequest) (api.ListResult, error) {
 	return call(ctx, s, func(n *node, ctx context.Context) (api.ListResult, error) { return n.List(ctx, req) })
 }

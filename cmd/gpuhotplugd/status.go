@@ -22,7 +22,7 @@ func (n *node) Status(ctx context.Context) (api.Status, error) {
 	})
 	return api.Status{
 		Version: version.String(), Node: n.cluster.NodeName(), Ready: ready,
-		Attachments: len(n.ledger.View().Attachments), Components: components,
+		Attachments: len(n.ledger.View().Attachments), Components: components, Queue: n.Queue(),
 	}, nil
 }
 

@@ -74,7 +74,3 @@ func asksForJSON(args []string) bool {
 	}
 	return false
 }
-
-func addRequestID(cmd *cobra.Command, id *string) {
-	cmd.Flags().StringVar(id, "request-id", "", "`ID` that makes a repeated request happen once (default: a random one)")
-}

@@ -9,6 +9,11 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 )
 
+const (
+	targetUsage = "`name` of the container (default: the only one, or the pod's default)"
+	dryRunNote  = "Dry run: the checks passed, and nothing was changed."
+)
+
 func (a *app) attachCommand() *cobra.Command {
 	var (
 		req   api.AttachRequest
@@ -20,7 +25,8 @@ func (a *app) attachCommand() *cobra.Command {
 		Long:  "Give a running container more of this node's GPUs: all that are asked for, or none.\n\n" + podHelp + attachHelp,
 		Example: `  gpuhotplugctl attach notebook
   gpuhotplugctl attach ml/trainer -c main --count 2 --gang
-  gpuhotplugctl attach notebook --gpu 3 --dry-run`,
+  gpuhotplugctl attach notebook --gpu 3 --dry-run
+  gpuhotplugctl attach notebook --wait 10m --ttl 2h --idle 15m`,
 		Args: atMost(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if len(args) == 0 {
@@ -40,13 +46,14 @@ func (a *app) attachCommand() *cobra.Command {
 			case req.GPUs == nil:
 				req.Count = &count
 			}
+			req.TTL, req.Idle = givenDuration(cmd, "ttl"), givenDuration(cmd, "idle")
 			result, err := a.client().Attach(cmd.Context(), req)
 			if err != nil {
 				return err
 			}
 			a.printChange(result)
 			if req.DryRun {
-				a.notef("Dry run: the checks passed, and nothing was changed.")
+				a.notef(dryRunNote)
 				return nil
 			}
 			a.notef("note: a process that has already initialised CUDA must be restarted to see a new GPU")
@@ -54,13 +61,11 @@ func (a *app) attachCommand() *cobra.Command {
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVarP(&req.Namespace, "namespace", "n", "", "the pod's `namespace` (default \"default\")")
-	flags.StringVarP(&req.Container, "container", "c", "", "`name` of the container (default: the only one, or the pod's default)")
+	addPod(cmd, &req.Namespace, &req.Container, "`name` of the container (default: the only one, or the pod's default)")
 	flags.IntVar(&count, "count", 1, "how many GPUs to add")
 	flags.StringArrayVar(&req.GPUs, "gpu", nil, "this very `GPU`: a UUID, a UUID prefix, an index or a PCI bus ID; repeat it, or separate with commas")
-	flags.StringVar(&req.Resource, "resource", "", "the `name` under which the node offers the GPUs, if it has several")
-	flags.BoolVar(&req.DryRun, "dry-run", false, "run the checks, say what would happen, and change nothing")
-	flags.BoolVar(&req.Gang, "gang", false, "reserve the GPUs together, so that they are well connected; they also leave together")
+	addChoice(cmd, &req.Resource, &req.Gang, &req.DryRun)
+	addLoan(cmd, &req.Wait, &req.IdlePolicy)
 	addRequestID(cmd, &req.RequestID)
 	return cmd
 }

@@ -102,6 +102,9 @@ func (a *app) rootCommand() *cobra.Command {
 	root.AddCommand(
 		a.attachCommand(),
 		a.detachCommand(),
+		a.scaleCommand(),
+		a.moveCommand(),
+		a.renewCommand(),
 		a.listCommand(),
 		a.gpusCommand(),
 		a.statusCommand(),

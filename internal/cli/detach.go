@@ -2,7 +2,6 @@ package cli
 
 import (
 	"errors"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -10,10 +9,7 @@ import (
 )
 
 func (a *app) detachCommand() *cobra.Command {
-	var (
-		req   api.DetachRequest
-		grace time.Duration
-	)
+	var req api.DetachRequest
 	cmd := &cobra.Command{
 		Use:   "detach {POD | --id ID | --all}",
 		Short: "Take hot-plugged GPUs back",
@@ -26,9 +22,7 @@ func (a *app) detachCommand() *cobra.Command {
 			if err := aimDetach(&req, args); err != nil {
 				return err
 			}
-			if cmd.Flags().Changed("grace") {
-				req.Grace = new(api.Duration(grace))
-			}
+			req.Grace = givenDuration(cmd, "grace")
 			result, err := a.client().Detach(cmd.Context(), req)
 			if err != nil {
 				return err
@@ -41,13 +35,11 @@ func (a *app) detachCommand() *cobra.Command {
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVarP(&req.Namespace, "namespace", "n", "", "the pod's `namespace` (default \"default\")")
-	flags.StringVarP(&req.Container, "container", "c", "", "only from the container of this `name`")
-	flags.StringArrayVar(&req.GPUs, "gpu", nil, "only this `GPU`: a UUID, a UUID prefix, an index or a PCI bus ID; repeat it, or separate with commas")
+	addPod(cmd, &req.Namespace, &req.Container, "only from the container of this `name`")
+	addOnlyGPUs(cmd, &req.GPUs)
 	flags.StringArrayVar(&req.IDs, "id", nil, "only the attachment with this `ID`, as list -o json shows it; repeat it for more")
 	flags.BoolVar(&req.All, "all", false, "empty the node")
-	flags.BoolVar(&req.Force, "force", false, "end the container's processes that hold the GPUs")
-	flags.DurationVar(&grace, "grace", 10*time.Second, "time between SIGTERM and SIGKILL, with --force")
+	addForce(cmd, &req.Force)
 	addRequestID(cmd, &req.RequestID)
 	return cmd
 }

@@ -119,6 +119,7 @@ func (p *pass) attachmentsOf(slave reserve.Slave, ids []string) (attachments, er
 		found = append(found, ledger.Attachment{
 			ID: newID(), Phase: ledger.Attached, Node: slave.Node, Target: slave.Target, Gang: slave.Gang,
 			Resource: slave.Resource, SlavePod: slave.Name, DeviceID: id, GPU: gpu, AttachedAt: slave.Created.UTC(),
+			Terms: slave.Terms, Lease: p.leaseFor(slave.Terms.TTL), // from now, which is never early
 		})
 	}
 	return found, nil

@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
-	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
@@ -20,44 +20,100 @@ func (m *Manager) Attach(ctx context.Context, req api.AttachRequest) (api.Result
 	if err := validateAttach(req); err != nil {
 		return api.Result{}, err
 	}
+	o := &order{Manager: m, params: req, terms: termsOf(req)}
 	if req.DryRun {
-		return m.rehearse(ctx, req)
+		return o.obtain(ctx)
 	}
 	r, end, err := m.begin(ctx, api.MethodAttach, req.RequestID, req)
 	if err != nil {
 		return api.Result{}, err
 	}
 	defer end()
+	if result, done, err := m.resumeAttach(ctx, r); done || err != nil {
+		return result, err
+	}
+	o.request = r
+	return o.obtain(ctx)
+}
 
-	if receipt, ok := m.receipt(r); ok {
-		// A crash may have left the first try unfinished. If it turns out undone, this one starts afresh.
-		for _, t := range where(m.onRecord(receipt), inPhase(ledger.Reserving, ledger.Granting)).targets() {
-			if err := m.newPass(t).lockAndConverge(context.WithoutCancel(ctx)); err != nil {
-				return api.Result{}, err
-			}
-		}
-		if receipt, ok := m.receipt(r); ok {
-			return m.answer(receipt, nil), nil
+func termsOf(req api.AttachRequest) (terms target.Terms) {
+	if req.TTL != nil {
+		terms.TTL = *req.TTL
+	}
+	if req.Idle != nil {
+		terms.Idle, terms.IdlePolicy = *req.Idle, cmp.Or(req.IdlePolicy, api.IdleUnheld)
+	}
+	return terms
+}
+
+// resumeAttach answers a retry. A crash may have left the first try unfinished: if that turns out undone, this one starts afresh.
+func (m *Manager) resumeAttach(ctx context.Context, r request) (result api.Result, done bool, err error) {
+	receipt, _ := m.receipt(r)
+	for _, t := range where(m.onRecord(receipt), inPhase(ledger.Reserving, ledger.Granting)).targets() {
+		if err := m.newPass(t).lockAndConverge(context.WithoutCancel(ctx)); err != nil {
+			return api.Result{}, false, err
 		}
 	}
+	receipt, done = m.receipt(r)
+	return m.answer(receipt, nil), done, nil
+}
 
-	p, wants, err := m.plan(ctx, req)
-	if err != nil {
-		p.attachFailed(err)
+// order is a request for more GPUs: an attach, or a scale or a wish that goes up.
+type order struct {
+	*Manager
+	request request
+	params  api.AttachRequest
+	terms   target.Terms
+	// lacking, if set, says how many GPUs are missing now for total.
+	lacking func() int
+	total   int
+	// limit and patience are those of a [target.Wish].
+	limit    int
+	patience time.Duration
+
+	// target and planned are set by plan.
+	target  target.Target
+	planned attachments
+}
+
+func (o *order) obtain(ctx context.Context) (result api.Result, err error) {
+	defer func() { o.reportFailure(err) }()
+	pod, err := o.plan(ctx)
+	switch {
+	case err != nil:
 		return api.Result{}, err
+	case o.params.DryRun:
+		return o.rehearse(ctx, pod)
+	case o.params.Wait > 0 || o.terms.Annotated:
+		return o.wait(ctx)
 	}
-	var result api.Result
-	err = m.withContainers(ctx, []target.Target{p.target}, func() (err error) {
-		result, err = p.attach(context.WithoutCancel(ctx), r, wants)
+	return o.try(ctx, pod)
+}
+
+// wants returns the attachments that are called for now.
+func (o *order) wants() attachments {
+	if o.lacking == nil {
+		return slices.Clone(o.planned)
+	}
+	return slices.Repeat(o.planned[:1], max(0, o.lacking()))
+}
+
+// try attaches now, or fails.
+func (o *order) try(ctx context.Context, pod target.Pod) (result api.Result, err error) {
+	p := o.newPass(o.target)
+	p.pod = &pod
+	err = o.withContainers(ctx, []target.Target{p.target}, func() error {
+		if wants := o.wants(); len(wants) > 0 {
+			result, err = p.attach(context.WithoutCancel(ctx), o.request, wants)
+		}
 		return err
 	})
-	p.attachFailed(err)
 	return result, err
 }
 
 func (p *pass) attach(ctx context.Context, r request, wants attachments) (api.Result, error) {
 	for i := range wants {
-		wants[i].ID, wants[i].Request = newID(), r.id
+		wants[i].ID = newID()
 	}
 	err := p.parts.Ledger.Update(func(s *ledger.State) {
 		s.Attachments = append(s.Attachments, wants...)
@@ -71,19 +127,6 @@ func (p *pass) attach(ctx context.Context, r request, wants attachments) (api.Re
 	if err := p.failed[r.id]; err != nil {
 		return api.Result{}, err
 	}
-	ref, _ := p.ref()
-	p.warnings = p.parts.Devices.Warnings(ref) // those so far concern the container's other GPUs
-	p.adviseOnFiles()
-	result := api.Result{}
-	for _, a := range where(p.mine(), wants.has) {
-		result.Attachments = append(result.Attachments, describe(a))
-		if _, err := p.enforced(a, a.GPU.Nodes); err != nil {
-			p.parts.Log.Warn("cannot tell whether an attachment is enforced", "error", err)
-		}
-		if !slices.ContainsFunc(a.GPU.Control, func(n device.Node) bool { return n.Path == "/dev/nvidia-uvm" }) {
-			p.warn(api.WarnNoUVM, "the node has no nvidia-uvm device, which CUDA needs: run `modprobe nvidia-uvm`, then detach and attach again")
-		}
-	}
-	result.Warnings = p.warnings
-	return result, nil
+	given := where(p.mine(), wants.has)
+	return p.answer(ledger.Receipt{Attachments: given}, p.advise(given)), nil
 }

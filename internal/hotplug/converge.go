@@ -27,14 +27,18 @@ type pass struct {
 	note   note
 	// audit asks for a look at the kubelet's books even if nothing hints at trouble.
 	audit bool
+	// tending says that no caller waits for the pass, so that it has time to sample use.
+	tending bool
 
 	// What the pass has learnt.
-	pod      *target.Pod
-	slaves   map[string]reserve.Slave // nil when they are not known
-	stopped  error                    // why the container cannot be given anything, if so
-	dealt    attachments              // reserved just now, so that the kubelet need not be asked again
-	blind    bool                     // the search for holders has failed
-	restored bool                     // missing access is expected, and no sign of drift
+	pod        *target.Pod
+	slaves     map[string]reserve.Slave // nil when they are not known
+	stopped    error                    // why the container cannot be given anything, if so
+	dealt      attachments              // reserved just now, so that the kubelet need not be asked again
+	blind      bool                     // the search for holders has failed
+	restored   bool                     // missing access is expected, and no sign of drift
+	idlers     []int                    // holders that have just been seen idle
+	unlabelled error                    // why a slave pod could not be relabelled
 
 	// What came of it.
 	err      error            // the first failure of a step
@@ -53,7 +57,9 @@ func (m *Manager) newPass(t target.Target) *pass {
 func (p *pass) converge(ctx context.Context) {
 	p.note = p.noteOf(p.target)
 	p.steps(ctx,
+		p.callOffMoves,
 		p.checkSlaves,
+		p.expire,
 		p.revoke, // early, since the next steps may wait for a part that hangs
 		p.checkBooks,
 		p.adoptStrays,
@@ -61,11 +67,16 @@ func (p *pass) converge(ctx context.Context) {
 		p.retire,
 		p.reserveAgain,
 		p.reserveNew,
+		p.takeOver,
+		p.relabel,
 		p.restore,
 		p.grantNew,
 	)
 	if len(p.failed) > 0 {
 		p.steps(ctx, p.retire)
+	}
+	if p.tending {
+		p.steps(ctx, p.heraldLeases, p.watchIdleness)
 	}
 	p.finish(ctx)
 }
@@ -92,6 +103,7 @@ func (p *pass) finish(ctx context.Context) {
 		})
 	}
 	p.endRebuild(ctx)
+	p.endVigils()
 
 	trouble := ""
 	if p.err != nil {
@@ -106,9 +118,7 @@ func (p *pass) finish(ctx context.Context) {
 
 // mine returns the container's attachments in the given phases, or all of them.
 func (p *pass) mine(phases ...ledger.Phase) attachments {
-	return where(p.all(), func(a ledger.Attachment) bool {
-		return a.Target == p.target && (len(phases) == 0 || slices.Contains(phases, a.Phase))
-	})
+	return p.within([]target.Target{p.target}, phases...)
 }
 
 // ref returns the run of the container that the ledger knows.

@@ -34,7 +34,7 @@ func (d *daemon) restart() {
 	d.fault = fault{}
 	d.m = New(Parts{
 		Ledger: ledger.New(d.stored(), d.save), Cluster: d.world, Runtime: worldRuntime{d.world}, Pool: d.world, Driver: d.world,
-		Devices: d.world, Processes: d.world, Files: d.world, Record: d.record, Log: slog.New(slog.DiscardHandler),
+		Devices: d.world, Processes: d.world, Files: d.world, Record: d.record, Uptime: d.uptime, Log: slog.New(slog.DiscardHandler),
 	}, fmt.Sprint("boot-", d.boot))
 }
 
@@ -60,7 +60,7 @@ func (d *daemon) look() {
 	ctx := context.Background()
 	for _, t := range d.m.targets(ctx) {
 		p := d.m.newPass(t)
-		p.audit = true
+		p.audit, p.tending = true, true
 		if err := p.lockAndConverge(ctx); err != nil {
 			d.t.Fatalf("a lock was left held: %v", err)
 		}

@@ -19,7 +19,7 @@ const (
 
 // reserveNew gets each attach its GPUs, or undoes it.
 func (p *pass) reserveNew(ctx context.Context) error {
-	for _, request := range p.mine(ledger.Reserving).byRequest() {
+	for _, request := range slices.DeleteFunc(p.mine(ledger.Reserving), isHeir).byRequest() {
 		err := p.checkContainer()
 		if err == nil {
 			err = p.deal(ctx, request)
@@ -100,7 +100,7 @@ func (p *pass) deal(ctx context.Context, wants attachments) error {
 }
 
 func claimFor(a ledger.Attachment, pod target.Pod) reserve.Claim {
-	return reserve.Claim{Target: a.Target, Gang: a.Gang, Resource: a.Resource, Grace: pod.Grace}
+	return reserve.Claim{Target: a.Target, Gang: a.Gang, Terms: a.Terms, Resource: a.Resource, Grace: pod.Grace}
 }
 
 // guard looks after the container's other GPUs until stop is called. A deal can wait long for the pool
@@ -115,7 +115,7 @@ func (p *pass) guard(ctx context.Context) (stop func()) {
 				return
 			case <-time.After(waitPoll):
 				g := p.newPass(p.target) // what fails here fails again in the next pass, which reports it
-				g.steps(ctx, g.checkSlaves, g.revoke, g.checkBooks, g.followContainer, g.revoke, g.drain, g.restore)
+				g.steps(ctx, g.checkSlaves, g.expire, g.revoke, g.checkBooks, g.followContainer, g.revoke, g.drain, g.restore)
 			}
 		}
 	})

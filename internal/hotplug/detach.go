@@ -29,23 +29,34 @@ func (m *Manager) Detach(ctx context.Context, req api.DetachRequest) (api.Result
 	defer end()
 
 	d := &detach{Manager: m, request: r, params: req}
-	if d.receipt, d.recorded = m.receipt(r); d.recorded {
-		d.targets = m.onRecord(d.receipt).targets()
-	} else if d.targets, err = m.scope(ctx, req); err != nil {
-		return api.Result{}, err
+	if !d.resume() {
+		if d.targets, err = m.scope(ctx, req); err != nil {
+			return api.Result{}, err
+		}
 	}
+	return d.run(ctx)
+}
+
+// resume picks up what an earlier try has recorded, if anything.
+func (d *detach) resume() bool {
+	d.receipt, d.recorded = d.Manager.receipt(d.request)
+	d.targets = d.onRecord(d.receipt).targets()
+	return d.recorded
+}
+
+func (d *detach) run(ctx context.Context) (api.Result, error) {
 	for {
 		// The containers are not locked during a grace period, so that a reclaim or a restart is not held up.
-		err := m.withContainers(ctx, d.targets, func() error { return d.round(context.WithoutCancel(ctx)) })
+		err := d.withContainers(ctx, d.targets, func() error { return d.round(context.WithoutCancel(ctx)) })
 		switch {
 		case err != nil && d.waiting:
 			return api.Result{}, api.Errorf(api.ErrUnavailable, "the holders are being ended, and the detach finishes by itself: %w", err)
 		case err != nil:
 			return api.Result{}, err
 		case !d.waiting:
-			return m.answer(d.receipt, d.warnings), nil
+			return d.answer(d.receipt, d.warnings), nil
 		}
-		nudge(m.kick)
+		nudge(d.kick)
 		select {
 		case <-ctx.Done(): // the next round fails to lock
 		case <-time.After(holderPoll):
@@ -53,12 +64,14 @@ func (m *Manager) Detach(ctx context.Context, req api.DetachRequest) (api.Result
 	}
 }
 
-// detach is one call of Detach.
+// detach is one call of Detach, or a scale or a wish that goes down.
 type detach struct {
 	*Manager
 	request request
 	params  api.DetachRequest
 	targets []target.Target
+	// pick, if set, chooses among the containers' attachments in place of params.
+	pick func(attachments) (attachments, error)
 
 	recorded bool
 	receipt  ledger.Receipt
@@ -114,31 +127,44 @@ func (d *detach) outcome(holders []api.Process, failure error) error {
 	return api.Errorf(api.ErrUnavailable, "access to %v is revoked, and the detach finishes by itself, but the scheduler does not have it back yet: %w", left, failure)
 }
 
-// record writes the intent, unless a GPU is busy and force was not given.
+// choose returns what is to be detached, unless a GPU is busy and force was not given.
+func (d *detach) choose() (chosen attachments, err error) {
+	if candidates := d.within(d.targets); d.pick != nil {
+		chosen, err = d.pick(candidates)
+	} else {
+		chosen, err = choose(d.params, candidates)
+	}
+	if err != nil || d.params.Force {
+		return chosen, err
+	}
+	holders, err := d.holdersAcross(where(chosen, inPhase(ledger.Attached, ledger.Revoking)))
+	if err == nil && len(holders) > 0 {
+		err = d.busy(holders, "nothing was detached")
+	}
+	return chosen, err
+}
+
+// record writes the intent.
 func (d *detach) record(ctx context.Context) error {
 	for _, t := range d.targets {
 		if err := d.settle(ctx, t); err != nil {
 			return err
 		}
 	}
-	chosen, err := choose(d.params, where(d.all(), func(a ledger.Attachment) bool { return slices.Contains(d.targets, a.Target) }))
-	if err != nil {
+	chosen, err := d.choose()
+	if err != nil || d.pick != nil && len(chosen) == 0 {
 		return err
 	}
-	if !d.params.Force {
-		holders, err := d.holdersAcross(where(chosen, inPhase(ledger.Attached, ledger.Revoking)))
-		if err != nil {
-			return err
-		}
-		if len(holders) > 0 {
-			return d.busy(holders, "nothing was detached")
-		}
-	}
+	var refusal error
 	err = d.parts.Ledger.Update(func(s *ledger.State) {
+		if refusal = preemptMoves(s, chosen, d.request); refusal != nil {
+			return
+		}
 		chosen.edit(d.leave)(s)
-		addReceipt(s, d.request, chosen)
+		addReceipt(s, d.request, where(chosen, attachments(s.Attachments).has))
 		d.receipt = s.Receipts[len(s.Receipts)-1]
 	})
+	err = cmp.Or(refusal, err)
 	d.recorded = err == nil
 	return err
 }

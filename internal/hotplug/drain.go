@@ -26,6 +26,7 @@ func (p *pass) drain(context.Context) error {
 	if p.blind = err != nil; p.blind {
 		return err
 	}
+	p.condemn(leaving)
 	held := where(leaving, func(a ledger.Attachment) bool { return len(holdersOf(a, p.holders)) > 0 })
 	refused := where(leaving, func(a ledger.Attachment) bool {
 		return mayStay(a) && slices.ContainsFunc(held, func(b ledger.Attachment) bool { return mayStay(b) && b.Leave.Request == a.Leave.Request })
@@ -79,7 +80,9 @@ func (p *pass) end(held attachments, sought []container.Sought) error {
 	err := cmp.Or(p.signal(toTerminate, sought, syscall.SIGTERM), p.signal(toKill, sought, syscall.SIGKILL))
 	// The clock starts even if the signal failed or no holder is ours to end, or a tenant could keep it from running.
 	if first := where(held, func(a ledger.Attachment) bool { return a.Leave.KillAt.IsZero() }); len(first) > 0 {
-		p.parts.Ledger.Note(first.edit(func(a *ledger.Attachment) { a.Leave.KillAt = time.Now().Add(time.Duration(a.Leave.Grace)) }))
+		p.parts.Ledger.Note(first.edit(func(a *ledger.Attachment) {
+			a.Leave.OnBusy, a.Leave.KillAt = ledger.Kill, time.Now().Add(time.Duration(a.Leave.Grace))
+		}))
 	}
 	return err
 }

@@ -1,6 +1,7 @@
 package hotplug
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -14,7 +15,7 @@ import (
 
 // restore gives attached GPUs to a container that lacks them: a new run of it, or one whose grant or nodes have gone.
 func (p *pass) restore(ctx context.Context) error {
-	attached, before := where(p.mine(ledger.Attached), reserved), p.note.state
+	attached, before := slices.DeleteFunc(where(p.mine(ledger.Attached), reserved), mislabelled), p.note.state
 	if p.note.state = ""; len(attached) == 0 {
 		return nil
 	}
@@ -53,12 +54,19 @@ func (p *pass) complete(ctx context.Context, request attachments) error {
 	if len(where(request, reserved)) < len(request) {
 		return api.Errorf(api.ErrUnavailable, "a slave pod was deleted during the attach: retry")
 	}
+	if slices.ContainsFunc(request, mislabelled) {
+		return p.unlabelled
+	}
 	if _, err := p.equip(ctx, request); err != nil {
 		return err
 	}
+	sources, lease := where(p.all(), request.inherit), p.leaseFor(request[0].Terms.TTL)
 	err := p.parts.Ledger.Update(func(s *ledger.State) {
 		now := time.Now().UTC().Truncate(time.Second)
-		request.edit(func(a *ledger.Attachment) { a.Phase, a.AttachedAt = ledger.Attached, now })(s)
+		sources.edit(func(a *ledger.Attachment) { a.SlavePod, a.Leave.Reason = "", ledger.Moved })(s)
+		request.edit(func(a *ledger.Attachment) {
+			a.Phase, a.AttachedAt, a.From, a.Lease = ledger.Attached, now, "", cmp.Or(a.Lease, lease)
+		})(s)
 		updateReceipt(s, request[0].Request, where(s.Attachments, request.has))
 	})
 	if err == nil {

@@ -17,8 +17,8 @@ type hand struct {
 	// fresh says that the deal is for an attach, and not for GPUs that lost their slave pods.
 	fresh     bool
 	inventory []device.GPU
-	// silent are free devices that do not answer the driver. The device plugin may deal them all the same.
-	silent []string
+	// barred are free devices that do not answer the driver, or that a waiter has named. The device plugin may deal them all the same.
+	barred []string
 
 	// slaves are all that may have been created. dealt are the attachments that got one, as they are to be recorded.
 	slaves []string
@@ -37,12 +37,8 @@ func (h *hand) draw(ctx context.Context, wants attachments) error {
 		if left -= len(open); left < 0 {
 			break
 		}
-		pods, gpusEach := len(open), 1
-		// The plugin cannot be told to deal a given set at once, or to leave a GPU out.
-		if h.claim.Gang != "" && wants[0].GPU.UUID == "" && len(h.silent) == 0 {
-			pods, gpusEach = 1, len(open)
-		}
-		drawn, err := h.pass.parts.Pool.Reserve(ctx, h.claim, pods, gpusEach)
+		size := h.podSize(open)
+		drawn, err := h.pass.parts.Pool.Reserve(ctx, h.claim, len(open)/size, size)
 		for _, r := range drawn {
 			if h.slaves = append(h.slaves, r.Slave); err == nil {
 				err = h.assign(r, open)
@@ -59,20 +55,32 @@ func (h *hand) draw(ctx context.Context, wants attachments) error {
 }
 
 // survey returns the free devices. For an attach it notes those that do not answer, and fails if too few do.
-func (h *hand) survey(ctx context.Context, wants attachments) (free []string, failure error) {
-	if free, failure = h.pass.freeFor(ctx, wants); failure != nil || !h.fresh {
-		return free, failure
+func (h *hand) survey(ctx context.Context, wants attachments) ([]string, error) {
+	v, failure := h.pass.freeFor(ctx, wants)
+	if failure != nil || !h.fresh {
+		return v.free, failure
 	}
-	suiting := h.pass.suiting(wants, free)
+	h.barred = v.spoken
+	suiting := h.pass.suiting(wants, v.open())
+	usable := len(suiting)
 	for _, id := range suiting {
 		if _, err := identify(h.inventory, id); err != nil {
-			h.silent, failure = append(h.silent, id), err
+			h.barred, failure, usable = append(h.barred, id), err, usable-1
 		}
 	}
-	if len(suiting)-len(h.silent) >= len(wants) {
-		return free, nil
+	if usable >= len(wants) {
+		return v.free, nil
 	}
-	return free, failure
+	return v.free, failure
+}
+
+// podSize returns how many of the open attachments one slave pod is to reserve for.
+// The plugin cannot be told to deal a given set at once, or to leave a GPU out.
+func (h *hand) podSize(open attachments) int {
+	if open[0].Gang != "" && open[0].GPU.UUID == "" && len(h.barred) == 0 {
+		return len(open)
+	}
+	return 1
 }
 
 // assign gives a slave pod's GPUs to attachments that are still open, if all of them suit.
@@ -80,7 +88,7 @@ func (h *hand) assign(r reserve.Reservation, open attachments) (err error) {
 	dealt := slices.Clip(h.dealt)
 	for _, id := range r.DeviceIDs {
 		i := slices.IndexFunc(open, func(a ledger.Attachment) bool { return !dealt.has(a) && h.pass.suits(a, id) })
-		if i < 0 || slices.Contains(h.silent, id) {
+		if i < 0 || slices.Contains(h.barred, id) {
 			return nil
 		}
 		a := open[i]

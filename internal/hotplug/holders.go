@@ -42,10 +42,18 @@ func (p *pass) seek(list attachments) ([]container.Sought, error) {
 			sought, uuids = append(sought, container.Sought{UUID: a.GPU.UUID, Nodes: nodes}), append(uuids, a.GPU.UUID)
 		}
 	}
+	return p.withComputing(sought), nil
+}
+
+// withComputing adds the driver's list of processes. It only adds to the scan of /proc, and a broken driver must not pin its GPU.
+func (p *pass) withComputing(sought []container.Sought) []container.Sought {
 	if len(sought) == 0 {
-		return nil, nil
+		return nil
 	}
-	// The driver's list only adds to the scan of /proc, and a broken driver must not pin its GPU.
+	var uuids []string
+	for _, s := range sought {
+		uuids = append(uuids, s.UUID)
+	}
 	computing, err := p.parts.Driver.Computing(uuids)
 	if err != nil {
 		p.parts.Log.Debug("looking for holders without the driver's list", "error", err)
@@ -53,7 +61,7 @@ func (p *pass) seek(list attachments) ([]container.Sought, error) {
 	for i := range sought {
 		sought[i].Computing = computing[sought[i].UUID]
 	}
-	return sought, nil
+	return sought
 }
 
 // enforced returns those of a's nodes whose access is up to us, and warns if there are none.

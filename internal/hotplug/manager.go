@@ -5,6 +5,7 @@
 package hotplug
 
 import (
+	"reflect"
 	"slices"
 	"sync"
 	"time"
@@ -20,11 +21,14 @@ import (
 type Manager struct {
 	parts Parts
 
-	// Locks are taken in this order: request, containers, pool.
+	// Locks are taken in this order: request or wish, containers, pool.
+	wishes     keyedLock[target.Target]
 	requests   keyedLock[string]
 	containers keyedLock[target.Target]
 	// pool serialises taking GPUs, first come first served, so that two requests never each get half.
-	pool *semaphore.Weighted
+	pool   *semaphore.Weighted
+	queue  queue
+	market market
 
 	// kick tells Run that a request has changed the ledger.
 	kick chan struct{}
@@ -48,6 +52,8 @@ type note struct {
 	// nextDeal and dealDelay space out the attempts to reserve a GPU again.
 	nextDeal  time.Time
 	dealDelay time.Duration
+	// vigils are by attachment, and may be used only under the container's lock.
+	vigils map[string]*vigil
 }
 
 // New returns a manager for the machine's current boot. Recovery happens in [Manager.Run].
@@ -61,13 +67,19 @@ func New(parts Parts, bootID string) *Manager {
 		}
 		// No grant and no holder has survived, PIDs mean other processes, and devices may be dealt differently.
 		forgetRequests(s, where(s.Attachments, inPhase(ledger.Granting)))
-		s.BootID, s.Grants = bootID, nil
+		s.BootID, s.Grants, s.Queue, s.Wishes = bootID, nil, nil, nil
 		for i := range s.Attachments {
 			a := &s.Attachments[i]
+			a.Lease, a.From = ledger.Lease{}, ""
 			a.Phase, a.Leave = ledger.Releasing, ledger.Leave{Reason: ledger.Rebooted, OnBusy: ledger.Wait}
 		}
 	})
-	return &Manager{parts: parts, pool: semaphore.NewWeighted(1), kick: make(chan struct{}, 1), turned: make(chan struct{}, 1), notes: map[target.Target]note{}}
+	m := &Manager{parts: parts, pool: semaphore.NewWeighted(1), kick: make(chan struct{}, 1), turned: make(chan struct{}, 1), notes: map[target.Target]note{}}
+	m.market.looking = semaphore.NewWeighted(1)
+	for _, place := range parts.Ledger.View().Queue {
+		m.queue.put(waiter{Place: place, yields: m.uptime() + api.Duration(comeback)})
+	}
+	return m
 }
 
 func (m *Manager) noteOf(t target.Target) note {
@@ -80,7 +92,7 @@ func (m *Manager) setNote(t target.Target, n note) {
 	defer m.publish() // a note can change an attachment's state
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if n == (note{}) {
+	if reflect.ValueOf(n).IsZero() {
 		delete(m.notes, t)
 	} else {
 		m.notes[t] = n

@@ -35,10 +35,10 @@ func (m *Manager) publish() {
 	m.observer.see(attachments)
 }
 
-// attachFailed tells the pod's owner why. p is nil when the request named no container of this node.
-func (p *pass) attachFailed(cause error) {
-	switch {
-	case p == nil || cause == nil:
+// reportFailure tells the pod's owner why nothing was attached. Self-service does that itself.
+func (o *order) reportFailure(cause error) {
+	switch p := o.newPass(o.target); {
+	case cause == nil || !o.target.Complete() || o.params.DryRun || o.terms.Annotated:
 	case errors.Is(cause, api.ErrInsufficient): // its message names other tenants' pods
 		p.alarm("GPUAttachFailed", "nothing was attached: this node has too few free GPUs, or no room to reserve them")
 	default:

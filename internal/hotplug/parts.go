@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"syscall"
+	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
@@ -27,6 +28,8 @@ type Parts struct {
 	Files     Files
 	// Record reports an event, and must not block.
 	Record func(target.Event)
+	// Uptime is the time since boot.
+	Uptime func() time.Duration
 	Log    *slog.Logger
 }
 
@@ -38,6 +41,7 @@ type Cluster interface {
 // Runtime is the container runtime.
 type Runtime interface {
 	Running(context.Context, target.Target) (cri.Container, bool, error)
+	Containers(context.Context) (map[string]target.Target, error)
 }
 
 // Pool is the scheduler's and the kubelet's books. See [reserve.Pool].
@@ -49,12 +53,15 @@ type Pool interface {
 	Reserve(ctx context.Context, claim reserve.Claim, pods, gpusEach int) ([]reserve.Reservation, error)
 	Rehearse(ctx context.Context, claim reserve.Claim, gpus int) error
 	Release(ctx context.Context, slaves []string) error
+	Relabel(ctx context.Context, slave string, claim reserve.Claim) error
+	Cordoned(context.Context) (bool, error)
 }
 
 // Driver is the GPUs' driver.
 type Driver interface {
 	Inventory() ([]device.GPU, error)
 	Computing(uuids []string) (map[string][]int, error)
+	Activity(uuid string, since time.Time) (device.Activity, error)
 }
 
 // Devices are a container's cgroup rules and device nodes. See [container.Host].

@@ -9,39 +9,38 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
-// plan returns the attachments that a request asks for, and a pass over their container. It changes nothing.
-// With an error there is a pass only if the container was found.
-func (m *Manager) plan(ctx context.Context, req api.AttachRequest) (*pass, attachments, error) {
-	t, pod, err := m.resolve(ctx, req)
+// plan finds the container and the attachments that the order asks for. It changes nothing.
+func (o *order) plan(ctx context.Context) (target.Pod, error) {
+	req := o.params
+	t, pod, err := o.resolve(ctx, req)
 	if err != nil {
-		return nil, nil, err
+		return pod, err
 	}
-	p := m.newPass(t)
-	p.pod = &pod
-	offered, err := m.offered(ctx)
+	o.target, o.params.PodUID, o.params.Container = t, t.PodUID, t.Container // it may wait for long
+	offered, err := o.offered(ctx)
 	if err != nil {
-		return p, nil, err
+		return pod, err
 	}
 	var gpus []device.GPU
 	if req.GPUs == nil {
 		gpus = make([]device.GPU, *req.Count)
-	} else if gpus, offered, err = m.named(req.GPUs, offered); err != nil {
-		return p, nil, err
+	} else if gpus, offered, err = o.named(req.GPUs, offered); err != nil {
+		return pod, err
 	}
-	template := ledger.Attachment{Phase: ledger.Reserving, Node: pod.Node, Target: t}
+	template := ledger.Attachment{Phase: ledger.Reserving, Node: pod.Node, Target: t, Request: o.request.id, Terms: o.terms}
 	if template.Resource, err = chooseResource(req.Resource, offered); err != nil {
-		return p, nil, err
+		return pod, err
 	}
 	if req.Gang {
 		template.Gang = newID()
 	}
-	var wants attachments
 	for _, template.GPU = range gpus {
-		wants = append(wants, template)
+		o.planned = append(o.planned, template)
 	}
-	return p, wants, nil
+	return pod, nil
 }
 
 // named returns the whole GPUs that selectors mean, and what the device plugin offers them as.
@@ -95,49 +94,4 @@ func chooseResource(asked string, offered []reserve.Device) (string, error) {
 		return "", invalid("this node offers several resources (%s): choose one with --resource, or with \"resource\" on the socket", strings.Join(names, ", "))
 	}
 	return names[0], nil
-}
-
-// rehearse is an attach that stops short of the ledger and the scheduler.
-func (m *Manager) rehearse(ctx context.Context, req api.AttachRequest) (api.Result, error) {
-	p, wants, err := m.plan(ctx, req)
-	if err != nil {
-		return api.Result{}, err
-	}
-	h, gpusEach := &hand{pass: p, fresh: true}, 1
-	if req.Gang && req.GPUs == nil {
-		gpusEach = len(wants)
-	}
-	for _, check := range []func() error{
-		func() error { return p.rehearseContainer(ctx) },
-		func() (err error) { h.inventory, err = m.parts.Driver.Inventory(); return err },
-		func() error { _, err := h.survey(ctx, wants); return err },
-		func() error { return m.parts.Pool.Rehearse(ctx, claimFor(wants[0], *p.pod), gpusEach) },
-	} {
-		if err := check(); err != nil {
-			return api.Result{}, err
-		}
-	}
-	result := api.Result{Warnings: p.warnings}
-	for _, a := range wants {
-		planned := describe(a)
-		planned.State = api.StatePlanned
-		result.Attachments = append(result.Attachments, planned)
-	}
-	return result, nil
-}
-
-func (p *pass) rehearseContainer(ctx context.Context) error {
-	c, running, err := p.parts.Runtime.Running(ctx, p.target)
-	if !running {
-		return p.notRunning(err)
-	}
-	ref, err := p.parts.Processes.Locate(c.ID, c.PID)
-	if err != nil {
-		return err
-	}
-	if p.warnings = p.parts.Devices.Warnings(ref); c.Privileged {
-		p.warnNotEnforced("every GPU")
-	}
-	_, _, err = p.inspect(&ledger.Grant{Container: ledger.Container(ref)}, nil)
-	return err
 }

@@ -72,22 +72,34 @@ func (m *Manager) ownersOf(is func(id string) bool, books reserve.Allocations) [
 
 // present describes an attachment with what the last pass over its container saw.
 func (m *Manager) present(a ledger.Attachment) api.Attachment {
-	described := describe(a)
+	described := m.describe(a)
 	if described.State == api.StateAttached {
 		described.State = cmp.Or(m.noteOf(a.Target).state, api.StateAttached)
 	}
 	return described
 }
 
-func describe(a ledger.Attachment) api.Attachment {
+func (m *Manager) describe(a ledger.Attachment) api.Attachment {
 	state := api.AttachmentState(a.Phase) // each phase has a state of its name
-	if a.Phase == ledger.Attached && !reserved(a) {
+	switch {
+	case a.Phase == ledger.Attached && !reserved(a):
 		state = api.StateWaitingForGPU
+	case a.Phase == ledger.Attached && a.Mislabelled:
+		state = api.StateGranting
+	case moving(a): // from releasing there is no way back
+		state = api.StateRevoking
 	}
 	return api.Attachment{
-		ID: a.ID, State: state, Node: a.Node, Resource: a.Resource, Source: api.SourceSocket,
+		ID: a.ID, State: state, Node: a.Node, Resource: a.Resource, Source: sourceOf(a.Terms.Annotated),
 		Namespace: a.Target.Namespace, Pod: a.Target.Pod, PodUID: a.Target.PodUID, Container: a.Target.Container,
 		Gang: a.Gang, GPU: a.GPU.GPU, SlavePod: a.SlavePod, AttachedAt: a.AttachedAt,
-		Reason: string(a.Leave.Reason),
+		ExpiresAt: m.expiry(a.Lease), Idle: a.Terms.Idle, IdlePolicy: a.Terms.IdlePolicy, Reason: string(a.Leave.Reason),
 	}
+}
+
+func sourceOf(annotated bool) string {
+	if annotated {
+		return api.SourceAnnotation
+	}
+	return api.SourceSocket
 }

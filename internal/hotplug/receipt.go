@@ -65,7 +65,7 @@ func (m *Manager) answer(receipt ledger.Receipt, warnings []api.Warning) api.Res
 	result := api.Result{Attachments: []api.Attachment{}, Warnings: warnings}
 	present := m.onRecord(receipt)
 	for _, then := range receipt.Attachments {
-		described := describe(then)
+		described := m.describe(then)
 		described.State = api.StateDetached
 		if now := where(present, attachments{then}.has); len(now) > 0 {
 			described = m.present(now[0])

@@ -24,6 +24,11 @@ func inPhase(phases ...ledger.Phase) func(ledger.Attachment) bool {
 
 func reserved(a ledger.Attachment) bool { return a.SlavePod != "" }
 
+// claiming reports whether an attachment has a GPU that nobody else may get.
+func claiming(a ledger.Attachment) bool {
+	return a.Phase != ledger.Reserving && (a.Phase != ledger.Releasing || moving(a))
+}
+
 func (list attachments) has(a ledger.Attachment) bool {
 	return slices.ContainsFunc(list, func(b ledger.Attachment) bool { return b.ID == a.ID })
 }
@@ -42,6 +47,11 @@ func (list attachments) edit(change func(*ledger.Attachment)) func(*ledger.State
 // byRequest groups the attachments by the request that asked for them.
 func (list attachments) byRequest() []attachments {
 	return list.groupBy(func(a ledger.Attachment) string { return a.Request })
+}
+
+// units groups the attachments that can only leave together.
+func (list attachments) units() []attachments {
+	return list.groupBy(func(a ledger.Attachment) string { return cmp.Or(a.Gang, a.ID) })
 }
 
 func (list attachments) groupBy(key func(ledger.Attachment) string) []attachments {
@@ -106,12 +116,19 @@ func sorted(targets []target.Target) []target.Target {
 // all returns the node's attachments.
 func (m *Manager) all() attachments { return m.parts.Ledger.View().Attachments }
 
+// within returns the attachments of some containers in the given phases, or all of theirs.
+func (m *Manager) within(targets []target.Target, phases ...ledger.Phase) attachments {
+	return where(m.all(), func(a ledger.Attachment) bool {
+		return slices.Contains(targets, a.Target) && (len(phases) == 0 || slices.Contains(phases, a.Phase))
+	})
+}
+
 // claimed reports whether an attachment has, or may still have, what a device plugin's ID stands for.
 // Two replicas of one GPU are two things.
 func (m *Manager) claimed(id string) bool {
 	return slices.ContainsFunc(m.all(), func(a ledger.Attachment) bool {
 		apart := id != a.DeviceID && device.IsReplica(id) && device.IsReplica(a.DeviceID)
-		return a.Phase != ledger.Reserving && a.Phase != ledger.Releasing && a.GPU.Is(id) && !apart
+		return claiming(a) && a.GPU.Is(id) && !apart
 	})
 }
 

@@ -53,18 +53,22 @@ func (p *pass) granted(node device.Node) bool {
 
 // release deletes the slave pods that have nothing left to reserve, and forgets their attachments.
 func (p *pass) release(ctx context.Context) error {
-	others := p.mine(ledger.Granting, ledger.Attached, ledger.Revoking)
+	needing := where(p.all(), claiming)
+	sharers := func(a ledger.Attachment) attachments {
+		return where(needing, func(b ledger.Attachment) bool { return reserved(a) && b.SlavePod == a.SlavePod })
+	}
+	// One of a gang waits for the rest. The heir of a move that was undone leaves the slave pod to its source.
 	going := where(p.mine(ledger.Releasing), func(a ledger.Attachment) bool {
-		return !reserved(a) || !slices.ContainsFunc(others, func(b ledger.Attachment) bool { return b.SlavePod == a.SlavePod })
+		return !moving(a) && !slices.Contains(sharers(a).targets(), p.target)
 	})
 	if len(going) == 0 {
 		return nil
 	}
-	if len(others) == 0 {
+	if !slices.ContainsFunc(p.mine(), claiming) {
 		p.withdrawFiles()
 	}
 	var slaves []string
-	for _, a := range where(going, reserved) {
+	for _, a := range where(going, func(a ledger.Attachment) bool { return reserved(a) && len(sharers(a)) == 0 }) {
 		slaves = union(slaves, []string{a.SlavePod})
 	}
 	if len(slaves) > 0 {
@@ -73,8 +77,12 @@ func (p *pass) release(ctx context.Context) error {
 		}
 	}
 	p.parts.Ledger.Note(func(s *ledger.State) { s.Attachments = slices.DeleteFunc(s.Attachments, going.has) })
-	for _, a := range going {
-		p.event("GPUDetached", "%s is back with the scheduler: %s", a.GPU.UUID, explain(a.Leave.Reason))
+	for _, a := range slices.DeleteFunc(going, isHeir) {
+		if a.Leave.Reason == ledger.Moved {
+			p.event("GPUDetached", "%s was moved to another container", a.GPU.UUID)
+		} else {
+			p.event("GPUDetached", "%s is back with the scheduler: %s", a.GPU.UUID, explain(a.Leave.Reason))
+		}
 	}
 	return nil
 }
@@ -93,6 +101,10 @@ func explain(reason ledger.Reason) string {
 		return "it lost its reservation to another pod"
 	case ledger.Rebooted:
 		return "the node has rebooted"
+	case ledger.Expired:
+		return "its lease ended"
+	case ledger.Idle:
+		return "it was idle"
 	}
 	return string(reason)
 }

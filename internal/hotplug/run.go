@@ -58,12 +58,13 @@ func (m *Manager) Run(ctx context.Context) {
 	}
 }
 
-// tidy drops old receipts and notes, and catches up after a failed write of the ledger.
+// tidy drops old receipts, places and notes, and catches up after a failed write of the ledger.
 func (m *Manager) tidy(ctx context.Context) {
 	expired := func(r ledger.Receipt) bool { return time.Since(r.At) > receiptAge }
 	if slices.ContainsFunc(m.parts.Ledger.View().Receipts, expired) {
 		m.parts.Ledger.Note(func(s *ledger.State) { s.Receipts = slices.DeleteFunc(s.Receipts, expired) })
 	}
+	m.tidyQueue()
 	if err := m.parts.Ledger.Flush(); err != nil {
 		m.parts.Log.Error("the ledger on disk is out of date", "error", err)
 	}
@@ -98,6 +99,7 @@ func (m *Manager) tend(ctx context.Context, t target.Target, wake <-chan struct{
 	var audited time.Time
 	for retry := time.Duration(0); ; {
 		p := m.newPass(t)
+		p.tending = true
 		if p.audit = time.Since(audited) > auditInterval/2; p.audit {
 			audited = time.Now()
 		}

@@ -33,10 +33,10 @@ func (m *Manager) scope(ctx context.Context, req api.DetachRequest) ([]target.Ta
 	return targets, nil
 }
 
-// settle finishes or undoes what a crash left of attaches to a locked container, so that a detach sees all that it has.
+// settle finishes or undoes what a crash left of attaches and moves of a locked container, so that a detach sees all that it has.
 func (m *Manager) settle(ctx context.Context, t target.Target) error {
 	p := m.newPass(t)
-	if len(p.mine(ledger.Reserving, ledger.Granting)) == 0 && p.unaccounted(ctx) == nil {
+	if len(p.mine(ledger.Reserving, ledger.Granting)) == 0 && !slices.ContainsFunc(p.mine(), moving) && p.unaccounted(ctx) == nil {
 		return nil
 	}
 	p.converge(ctx)
@@ -97,7 +97,7 @@ func choose(req api.DetachRequest, candidates attachments) (attachments, error) 
 		chosen = append(chosen, named...)
 	}
 	for _, a := range where(chosen, func(a ledger.Attachment) bool { return a.Gang != "" }) {
-		gang := where(candidates, func(b ledger.Attachment) bool { return b.Gang == a.Gang && b.Phase == ledger.Attached })
+		gang := where(candidates, func(b ledger.Attachment) bool { return b.Gang == a.Gang && (b.Phase == ledger.Attached || moving(b)) })
 		if len(where(gang, chosen.has)) < len(gang) {
 			return nil, invalid("%s is part of a gang, which leaves as a whole: name all of %v, or no GPU at all", a.GPU.UUID, gang)
 		}

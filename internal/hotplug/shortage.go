@@ -11,37 +11,102 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 )
 
+// stock is what the device plugin offers, and who has what of it.
+type stock struct {
+	offered []reserve.Device
+	books   reserve.Allocations
+}
+
+// vacancy is the devices of one resource that are free in the books. spoken are those that a waiter has named.
+type vacancy struct{ free, spoken []string }
+
+func (v vacancy) open() []string {
+	return where(v.free, func(id string) bool { return !slices.Contains(v.spoken, id) })
+}
+
+// shortage is an error of the kind insufficient. state is its message without the advice.
+type shortage struct {
+	error
+	state string
+}
+
+func (s shortage) Unwrap() error { return s.error }
+
+func short(advice, format string, args ...any) error {
+	state := fmt.Sprintf(format, args...)
+	return shortage{api.Errorf(api.ErrInsufficient, "%s: %s", state, advice), state}
+}
+
+func (m *Manager) takeStock(ctx context.Context) (s stock, err error) {
+	if s.offered, err = m.offered(ctx); err == nil {
+		s.books, err = m.parts.Pool.Allocations(ctx)
+	}
+	return s, err
+}
+
 // freeFor returns the GPUs that are free in the kubelet's books, and fails if they are too few for an attach.
 // The scheduler has the last word. Asking first spares it a request that would take some GPUs only to return them.
-func (m *Manager) freeFor(ctx context.Context, wants attachments) ([]string, error) {
-	devices, err := m.offered(ctx)
+func (m *Manager) freeFor(ctx context.Context, wants attachments) (vacancy, error) {
+	s, err := m.takeStock(ctx)
 	if err != nil {
-		return nil, err
+		return vacancy{}, err
 	}
-	offered := idsOf(where(devices, func(d reserve.Device) bool { return d.Resource == wants[0].Resource }))
-	books, err := m.parts.Pool.Allocations(ctx)
-	if err != nil {
-		return nil, err
+	if v, err := m.judge(wants, s); err == nil && len(m.suiting(wants, v.free)) >= len(wants) {
+		return v, nil
 	}
-	if len(m.suiting(wants, unallocated(offered, books))) < len(wants) {
-		if books, err = m.withoutFinished(ctx, books); err != nil {
-			return nil, err
+	if s.books, err = m.withoutFinished(ctx, s.books); err != nil {
+		return vacancy{}, err
+	}
+	return m.judge(wants, s)
+}
+
+// judge fails unless an attach can be served from the stock, and leave enough for the requests ahead of it.
+func (m *Manager) judge(wants attachments, s stock) (vacancy, error) {
+	want, n := wants[0], len(wants)
+	offered := idsOf(where(s.offered, func(d reserve.Device) bool { return d.Resource == want.Resource }))
+	v := vacancy{free: unallocated(offered, s.books)}
+	if want.Phase != ledger.Reserving {
+		return v, nil
+	}
+	own, ahead := m.around(want)
+	promised := 0
+	for _, w := range ahead {
+		promised += w.Count - len(w.named)
+		for _, gpu := range w.named {
+			v.spoken = union(v.spoken, where(v.free, gpu.Is))
 		}
 	}
-	free := unallocated(offered, books)
-	suiting := m.suiting(wants, free)
-	switch n := len(suiting); {
-	case n >= len(wants) || wants[0].Phase != ledger.Reserving:
-		return free, nil
-	case wants[0].GPU.UUID != "":
+	suiting, had := m.suiting(wants, v.free), m.inNamespace(want.Target.Namespace)
+	switch {
+	case max(n, own.total) > len(offered):
+		return v, obstacle{short("ask for fewer", "asked for %d, but this node has only %d healthy GPUs", max(n, own.total), len(offered)), true}
+	case own.limit > 0 && had+n > own.limit:
+		return v, obstacle{error: short("free one", "namespace %s has %s on this node, and may have %d", want.Target.Namespace, counted(had, "hot-plugged GPU"), own.limit)}
+	case len(suiting) < n && want.GPU.UUID != "":
 		taken := where(wants, func(a ledger.Attachment) bool { return !slices.ContainsFunc(suiting, a.GPU.Is) })[0].GPU
-		return nil, api.Errorf(api.ErrInsufficient, "GPU %d (%s) is not free (%s): choose another, or free it", taken.Index, taken.UUID, m.owners(where(offered, taken.Is), books))
-	case n == len(offered):
-		return nil, api.Errorf(api.ErrInsufficient, "asked for %d, but this node has only %d healthy GPUs: ask for fewer", len(wants), n)
-	default:
-		return nil, api.Errorf(api.ErrInsufficient, "asked for %d, but %d of this node's %d GPUs are free (%s): ask for fewer, or free one",
-			len(wants), n, len(offered), m.owners(offered, books))
+		return v, short("choose another, or free it", "GPU %d (%s) is not free (%s)", taken.Index, taken.UUID, m.owners(where(offered, taken.Is), s.books))
+	case len(suiting) < n && want.Terms.Annotated: // its tenant must not learn of other pods
+		return v, short("ask for fewer", "%d of this node's %d GPUs are free", len(suiting), len(offered))
+	case len(suiting) < n:
+		return v, short("ask for fewer, or free one", "asked for %d, but %d of this node's %d GPUs are free (%s)", n, len(suiting), len(offered), m.owners(offered, s.books))
+	case len(m.suiting(wants, v.open())) < n || len(slices.DeleteFunc(v.open(), m.claimed))-promised < n && promised > 0:
+		return v, short("join the queue with --wait; `gpuhotplugctl status` shows it", "what is free is kept for %s in the queue", counted(len(ahead), "earlier request"))
 	}
+	return v, nil
+}
+
+// inNamespace counts the GPUs that a namespace's containers can use or still hold.
+func (m *Manager) inNamespace(namespace string) int {
+	return len(where(m.all(), func(a ledger.Attachment) bool {
+		return a.Target.Namespace == namespace && inPhase(ledger.Granting, ledger.Attached, ledger.Revoking)(a)
+	}))
+}
+
+func counted(n int, thing string) string {
+	if n != 1 {
+		thing += "s"
+	}
+	return fmt.Sprint(n, " ", thing)
 }
 
 // offered returns what the device plugin offers. For a kubelet that is too old to tell, that is taken to be every GPU.

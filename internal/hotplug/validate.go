@@ -16,6 +16,7 @@ const (
 	maxGPUs     = 1024
 	maxIDLength = 128
 	maxGrace    = 24 * time.Hour
+	maxSpan     = 366 * 24 * time.Hour
 )
 
 const (
@@ -35,8 +36,13 @@ func validateAttach(req api.AttachRequest) error {
 		return invalid("gpus has %d entries: name 1 to %d, or leave it out to get any", len(req.GPUs), maxGPUs)
 	case req.Count != nil && (*req.Count < 1 || *req.Count > maxGPUs):
 		return invalid("count is %d: ask for 1 to %d GPUs, and use detach to give some back", *req.Count, maxGPUs)
+	case req.IdlePolicy != "" && req.IdlePolicy != api.IdleUnheld && req.IdlePolicy != api.IdleCompute:
+		return invalid("%.40q is not an idle policy: use %s or %s", req.IdlePolicy, api.IdleUnheld, api.IdleCompute)
+	case req.IdlePolicy != "" && req.Idle == nil:
+		return invalid("an idle policy needs an idle time: give one, such as 15m")
 	}
-	return cmp.Or(validateNames(req.Namespace, req.Pod, req.Container), validateID("podUID", req.PodUID), validateID("requestID", req.RequestID))
+	return cmp.Or(validateSpan("wait", &req.Wait, 0), validateSpan("ttl", req.TTL, time.Second), validateSpan("idle", req.Idle, time.Second),
+		validateNames(req.Namespace, req.Pod, req.Container), validateID("podUID", req.PodUID), validateID("requestID", req.RequestID))
 }
 
 func validateDetach(req api.DetachRequest) error {
@@ -58,6 +64,38 @@ func validateDetach(req api.DetachRequest) error {
 		return invalid("grace is %v: give 0s to %v", time.Duration(*req.Grace), maxGrace)
 	}
 	return cmp.Or(validateNames(req.Namespace, req.Pod, req.Container), validateID("podUID", req.PodUID), validateID("requestID", req.RequestID))
+}
+
+func validateScale(req api.ScaleRequest) error {
+	switch {
+	case req.Count == nil:
+		return invalid("count is missing: say how many hot-plugged GPUs the container is to have")
+	case *req.Count < 0 || *req.Count > maxGPUs:
+		return invalid("count is %d: ask for 0 to %d GPUs", *req.Count, maxGPUs)
+	}
+	return cmp.Or(validateAttach(upward(req)), validateDetach(api.DetachRequest{Pod: req.Pod, Grace: req.Grace}))
+}
+
+func validateMove(req api.MoveRequest) error {
+	if req.From.Pod == "" || req.To.Pod == "" {
+		return invalid("a pod is missing: name one in both from and to")
+	}
+	return cmp.Or(validateDetach(outward(req)), validateNames(req.To.Namespace, req.To.Pod, req.To.Container), validateID("podUID", req.To.PodUID))
+}
+
+func validateRenew(req api.RenewRequest) error {
+	if req.Pod == "" {
+		return invalid("pod is missing: name the pod whose leases are to be renewed")
+	}
+	return cmp.Or(validateSpan("ttl", &req.TTL, time.Second),
+		validateNames(req.Namespace, req.Pod, req.Container), validateID("podUID", req.PodUID), validateID("requestID", req.RequestID))
+}
+
+func validateSpan(field string, span *api.Duration, least time.Duration) error {
+	if span != nil && (time.Duration(*span) < least || time.Duration(*span) > maxSpan) {
+		return invalid("%s is %v: give %v to %.0fh", field, time.Duration(*span), least, maxSpan.Hours())
+	}
+	return nil
 }
 
 // validateNames checks those that are set, before they go into a URL, a label or a selector.

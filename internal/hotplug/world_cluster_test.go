@@ -85,7 +85,7 @@ func (w *world) Reserve(_ context.Context, claim reserve.Claim, pods, gpusEach i
 			if w.cordoned {
 				return api.Errorf(api.ErrDenied, "the node is cordoned")
 			}
-			s := &slave{Slave: reserve.Slave{Name: fmt.Sprintf("slave-%04d", w.next()), Node: nodeName, Target: claim.Target, Gang: claim.Gang, Resource: claim.Resource, Created: time.Now()}}
+			s := &slave{Slave: reserve.Slave{Name: fmt.Sprintf("slave-%04d", w.next()), Node: nodeName, Target: claim.Target, Gang: claim.Gang, Terms: claim.Terms, Resource: claim.Resource, Created: time.Now()}}
 			if free := w.free(); len(free) >= gpusEach {
 				s.Admitted, s.gpus = true, free[:gpusEach]
 			}
@@ -112,7 +112,33 @@ func (w *world) Release(_ context.Context, names []string) error {
 	return w.call(kubelet, func() error { return nil })
 }
 
+func (w *world) Relabel(_ context.Context, name string, claim reserve.Claim) error {
+	return w.call(apiServer, func() error {
+		s := w.slaves[name]
+		if s == nil {
+			return api.Errorf(api.ErrUnavailable, "there is no such pod")
+		}
+		s.Target, s.Terms = claim.Target, claim.Terms
+		w.announce()
+		return nil
+	})
+}
+
+func (w *world) Cordoned(context.Context) (bool, error) {
+	return ask(w, apiServer, func() bool { return w.cordoned })
+}
+
 type worldRuntime struct{ *world }
+
+func (w worldRuntime) Containers(context.Context) (map[string]target.Target, error) {
+	return ask(w.world, runtime, func() map[string]target.Target {
+		running := map[string]target.Target{}
+		for _, r := range where(w.runs, func(r *run) bool { return r.alive }) {
+			running[r.ref.ID] = r.target
+		}
+		return running
+	})
+}
 
 func (w worldRuntime) Running(_ context.Context, t target.Target) (cri.Container, bool, error) {
 	c, err := ask(w.world, runtime, func() cri.Container {

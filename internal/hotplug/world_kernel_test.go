@@ -25,7 +25,26 @@ func (w *world) Inventory() ([]device.GPU, error) {
 }
 
 func (w *world) Computing([]string) (map[string][]int, error) {
-	return ask(w, driver, func() map[string][]int { return nil })
+	return ask(w, driver, func() map[string][]int {
+		contexts := map[string][]int{}
+		for _, p := range where(w.procs, func(p *proc) bool { return p.computesOn != "" }) {
+			contexts[p.computesOn] = append(contexts[p.computesOn], p.pid)
+		}
+		return contexts
+	})
+}
+
+func (w *world) Activity(uuid string, since time.Time) (device.Activity, error) {
+	return ask(w, driver, func() device.Activity {
+		if w.unmetered {
+			return device.Activity{}
+		}
+		activity := device.Activity{Known: true, Busy: !w.computed[uuid].Before(since)}
+		for _, p := range where(w.procs, func(p *proc) bool { return p.computesOn == uuid }) {
+			activity.Busy, activity.PIDs = true, append(activity.PIDs, p.pid)
+		}
+		return activity
+	})
 }
 
 func (w *world) runOf(id string) *run {

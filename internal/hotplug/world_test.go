@@ -51,6 +51,11 @@ type world struct {
 	oldKubelet bool
 	// firstDealt is the GPU at which the device plugin starts to look for a free one.
 	firstDealt int
+	// computed is when each GPU last computed. unmetered says that the driver has no utilisation.
+	computed  map[string]time.Time
+	unmetered bool
+	// booted is by the wall clock, so moving it is a step of that clock.
+	booted time.Time
 
 	disk   []byte
 	boot   int
@@ -106,6 +111,8 @@ type proc struct {
 	gpu                      device.GPU
 	clings, immortal, beside bool
 	terminated               time.Time
+	// computesOn is the GPU that it keeps busy, if any.
+	computesOn string
 }
 
 type slave struct {
@@ -117,6 +124,7 @@ func newWorld(t failer) *world {
 	w := &world{
 		t: t, pods: map[string]*pod{}, slaves: map[string]*slave{}, changed: make(chan struct{}),
 		down: map[string]bool{}, window: map[string]bool{}, mayKill: map[string]bool{},
+		computed: map[string]time.Time{}, booted: time.Now().Add(-time.Hour),
 	}
 	node := func(name string, major, minor int) device.Node {
 		return device.Node{Path: "/dev/" + name, Number: device.Number{Major: uint32(major), Minor: uint32(minor)}}
@@ -130,6 +138,8 @@ func newWorld(t failer) *world {
 	}
 	return w
 }
+
+func (w *world) uptime() time.Duration { return time.Since(w.booted) }
 
 func (w *world) next() int {
 	w.serial++

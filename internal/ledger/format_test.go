@@ -48,7 +48,7 @@ func TestTheCurrentFormatIsWrittenBackTheSame(t *testing.T) {
 func TestTheSampleHasEveryFieldAndPhase(t *testing.T) {
 	state, set := sampleState(t), map[string]bool{}
 	noteFields(reflect.ValueOf(state), "State", set)
-	for _, word := range []any{Reserving, Granting, Attached, Revoking, Releasing, Detached, Undone, PodEnded, Reclaimed, Taken, Rebooted, Refuse, Wait, Kill} {
+	for _, word := range []any{Reserving, Granting, Attached, Revoking, Releasing, Detached, Undone, PodEnded, Reclaimed, Taken, Rebooted, Expired, Idle, Moving, Moved, Refuse, Wait, Kill} {
 		set[fmt.Sprint(word)] = bytes.Contains(sample(t, Version), fmt.Appendf(nil, `: "%s"`, word))
 	}
 	for name, ok := range set {

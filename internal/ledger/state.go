@@ -23,6 +23,8 @@ type State struct {
 	Attachments []Attachment `json:"attachments,omitempty"`
 	Grants      []Grant      `json:"grants,omitempty"`
 	Receipts    []Receipt    `json:"receipts,omitempty"`
+	Queue       []Place      `json:"queue,omitempty"`
+	Wishes      []Wish       `json:"wishes,omitempty"`
 }
 
 // Phase is where an attachment is on its way in or out.
@@ -55,9 +57,15 @@ type Attachment struct {
 	// SlavePod is empty while the GPU is not reserved: not yet, or because its slave pod was lost.
 	SlavePod string `json:"slavePod,omitempty"`
 	// DeviceID is the device plugin's name for the GPU.
-	DeviceID   string     `json:"deviceID,omitempty"`
-	GPU        device.GPU `json:"gpu,omitzero"`
-	AttachedAt time.Time  `json:"attachedAt,omitzero"`
+	DeviceID   string       `json:"deviceID,omitempty"`
+	GPU        device.GPU   `json:"gpu,omitzero"`
+	AttachedAt time.Time    `json:"attachedAt,omitzero"`
+	Terms      target.Terms `json:"terms,omitzero"`
+	Lease      Lease        `json:"lease,omitzero"`
+	// From is the attachment whose GPU a move hands to this one, until that is done.
+	From string `json:"from,omitempty"`
+	// Mislabelled says that its slave pod may name another target. It gets no access until that is mended.
+	Mislabelled bool `json:"mislabelled,omitempty"`
 	// Leave is set from Revoking on.
 	Leave Leave `json:"leave,omitzero"`
 }
@@ -65,7 +73,7 @@ type Attachment struct {
 // Leave says why and how an attachment goes.
 type Leave struct {
 	Reason Reason `json:"reason"`
-	// Request is the ID of the detach, if one asked for it.
+	// Request is the ID of the detach or move, if one asked for it.
 	Request string `json:"request,omitempty"`
 	OnBusy  OnBusy `json:"onBusy"`
 	// Grace is the time from SIGTERM to SIGKILL. KillAt is set once SIGTERM has been sent.
@@ -84,6 +92,11 @@ const (
 	Reclaimed Reason = "reclaimed"
 	Taken     Reason = "taken"
 	Rebooted  Reason = "rebooted"
+	Expired   Reason = "expired"
+	Idle      Reason = "idle"
+	// Moving may still be called off. It becomes Moved once another attachment has the GPU.
+	Moving Reason = "moving"
+	Moved  Reason = "moved"
 )
 
 // OnBusy is what happens when a process holds the GPU after access was revoked.
@@ -134,6 +147,7 @@ type Receipt struct {
 // clone copies what an edit may change in place. A GPU's nodes and a receipt's attachments are only ever replaced.
 func (s State) clone() State {
 	s.Attachments, s.Grants, s.Receipts = slices.Clone(s.Attachments), slices.Clone(s.Grants), slices.Clone(s.Receipts)
+	s.Queue, s.Wishes = slices.Clone(s.Queue), slices.Clone(s.Wishes)
 	for i := range s.Grants {
 		s.Grants[i].Gifts = slices.Clone(s.Grants[i].Gifts)
 	}

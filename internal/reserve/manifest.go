@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"crypto/rand"
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"strings"
 	"time"
@@ -25,6 +26,7 @@ const (
 	podUIDKey    = "gpuhotplug.io/target-uid"
 	containerKey = "gpuhotplug.io/target-container"
 	gangKey      = "gpuhotplug.io/gang"
+	termsKey     = "gpuhotplug.io/terms"
 )
 
 // lingering is how much longer than its target's grace period an evicted slave pod keeps its GPU.
@@ -71,11 +73,10 @@ func manifest(claim Claim, gpus int, node *corev1.Node, image string, cpu resour
 }
 
 func metadata(claim Claim, node *corev1.Node) metav1.ObjectMeta {
-	t := claim.Target
+	labels, annotations := marks(claim)
+	labels[nodeKey], annotations[nodeKey] = labelValue(node.Name), node.Name
 	meta := metav1.ObjectMeta{
-		Name:        slaveName(t.Pod),
-		Labels:      map[string]string{nodeKey: labelValue(node.Name), namespaceKey: t.Namespace, podKey: labelValue(t.Pod)},
-		Annotations: map[string]string{nodeKey: node.Name, namespaceKey: t.Namespace, podKey: t.Pod, podUIDKey: t.PodUID, containerKey: t.Container},
+		Name: slaveName(claim.Target.Pod), Labels: labels, Annotations: annotations,
 		// With a controller, `kubectl drain` needs no --force. An owner in another namespace would get the pod collected.
 		OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID, Controller: new(true)}},
 	}
@@ -83,6 +84,14 @@ func metadata(claim Claim, node *corev1.Node) metav1.ObjectMeta {
 		meta.Annotations[gangKey] = claim.Gang
 	}
 	return meta
+}
+
+// marks returns the labels and annotations that a move or a renewal changes.
+func marks(claim Claim) (labels, annotations map[string]string) {
+	t := claim.Target
+	terms, _ := json.Marshal(claim.Terms) // it has no value that could fail
+	return map[string]string{namespaceKey: t.Namespace, podKey: labelValue(t.Pod)},
+		map[string]string{namespaceKey: t.Namespace, podKey: t.Pod, podUIDKey: t.PodUID, containerKey: t.Container, termsKey: string(terms)}
 }
 
 // slaveName is never the same twice, since PodResources knows pods by name only.

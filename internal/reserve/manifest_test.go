@@ -12,6 +12,9 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/yaml"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 func TestTheReleasedSlavePodIsMadeAndUnderstood(t *testing.T) {
@@ -21,12 +24,13 @@ func TestTheReleasedSlavePodIsMadeAndUnderstood(t *testing.T) {
 	must(t, yaml.UnmarshalStrict(text, &released))
 	gang := claim
 	gang.Gang = "g1"
+	gang.Terms = target.Terms{Annotated: true, TTL: api.Duration(2 * time.Hour), Idle: api.Duration(15 * time.Minute), IdlePolicy: api.IdleCompute}
 	made := manifest(gang, 2, &newCluster(t).node, "pause", resource.MustParse("50m"))
 	made.Name = released.Name
 	if diff := cmp.Diff(&released, made); diff != "" {
 		t.Errorf("the slave pod (-released +made):\n%s", diff)
 	}
-	if got, want := describe(&released, Slave{}, time.Now()), (Slave{Name: released.Name, Node: "gpu-7", Target: claim.Target, Gang: "g1", Resource: Resource}); got != want {
+	if got, want := describe(&released, Slave{}, time.Now()), (Slave{Name: released.Name, Node: "gpu-7", Target: claim.Target, Gang: "g1", Terms: gang.Terms, Resource: Resource}); got != want {
 		t.Errorf("it reads as %+v, want %+v", got, want)
 	}
 }

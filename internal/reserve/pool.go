@@ -45,6 +45,7 @@ func NewPool(cluster *kube.Cluster, kubelet *Kubelet, options Options) *Pool {
 type Claim struct {
 	Target target.Target
 	Gang   string
+	Terms  target.Terms
 	// Resource is the name that they are offered under. Empty means [Resource].
 	Resource string
 	// Grace is the termination grace period of the target's pod, which its slave pods must outlast.

@@ -1,6 +1,7 @@
 package reserve
 
 import (
+	"encoding/json"
 	"strings"
 	"time"
 
@@ -16,6 +17,7 @@ type Slave struct {
 	Target   target.Target
 	Gang     string
 	Resource string
+	Terms    target.Terms
 	Created  time.Time
 	// Admitted says that the kubelet has accepted the pod. The reservation holds from then on.
 	Admitted bool
@@ -35,6 +37,9 @@ func describe(pod *corev1.Pod, known Slave, now time.Time) Slave {
 		Target:   target.Target{Namespace: note[namespaceKey], Pod: note[podKey], PodUID: note[podUIDKey], Container: note[containerKey]},
 		Admitted: pod.Status.StartTime != nil,
 		Evicted:  known.Evicted, Deadline: known.Deadline,
+	}
+	if json.Unmarshal([]byte(note[termsKey]), &s.Terms) != nil || s.Terms.TTL < 0 || s.Terms.Idle < 0 {
+		s.Terms = target.Terms{}
 	}
 	for _, c := range pod.Spec.Containers {
 		for name := range c.Resources.Limits {

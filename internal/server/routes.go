@@ -13,6 +13,9 @@ import (
 type Service interface {
 	Attach(context.Context, api.AttachRequest) (api.Result, error)
 	Detach(context.Context, api.DetachRequest) (api.Result, error)
+	Scale(context.Context, api.ScaleRequest) (api.Result, error)
+	Move(context.Context, api.MoveRequest) (api.Result, error)
+	Renew(context.Context, api.RenewRequest) (api.Result, error)
 	List(context.Context, api.ListRequest) (api.ListResult, error)
 	GPUs(context.Context) (api.GPUsResult, error)
 	Status(context.Context) (api.Status, error)
@@ -33,6 +36,9 @@ func routes(svc Service) map[string]route {
 	return map[string]route{
 		api.MethodAttach: {call: withParams(svc.Attach), audited: true},
 		api.MethodDetach: {call: withParams(svc.Detach), audited: true},
+		api.MethodScale:  {call: withParams(svc.Scale), audited: true},
+		api.MethodMove:   {call: withParams(svc.Move), audited: true},
+		api.MethodRenew:  {call: withParams(svc.Renew), audited: true},
 		api.MethodList:   {call: withParams(svc.List)},
 		api.MethodGPUs:   {call: withoutParams(svc.GPUs)},
 		api.MethodStatus: {call: withoutParams(svc.Status)},

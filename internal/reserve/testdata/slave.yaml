@@ -11,6 +11,7 @@ metadata:
     gpuhotplug.io/target-pod: notebook
     gpuhotplug.io/target-uid: pod-uid
     gpuhotplug.io/target-container: main
+    gpuhotplug.io/terms: '{"annotated":true,"ttl":"2h0m0s","idle":"15m0s","idlePolicy":"compute"}'
     gpuhotplug.io/gang: g1
   ownerReferences:
     - {apiVersion: v1, kind: Node, name: gpu-7, uid: node-uid, controller: true}

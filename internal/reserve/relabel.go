@@ -1,0 +1,31 @@
+package reserve
+
+import (
+	"context"
+	"errors"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+)
+
+// Relabel has a slave pod name another target and other terms. The rest of the claim cannot change.
+func (p *Pool) Relabel(ctx context.Context, slave string, claim Claim) error {
+	if slave == "" {
+		return errors.New("relabel a slave pod that has no name")
+	}
+	client, _, err := p.cluster.Connect(ctx)
+	if err != nil {
+		return err
+	}
+	labels, annotations := marks(claim)
+	patch := map[string]any{"metadata": map[string]any{"labels": labels, "annotations": annotations}}
+	if err := client.Patch(ctx, slavesPath+kube.Path(slave), patch, nil); err != nil {
+		return kube.Unexpected(err)
+	}
+	return nil
+}
+
+// Cordoned reports whether the node takes no new pods.
+func (p *Pool) Cordoned(ctx context.Context) (bool, error) {
+	node, err := p.cluster.Node(ctx)
+	return err == nil && node.Spec.Unschedulable, err
+}
