@@ -18,6 +18,9 @@ const (
 	dockershimSocket = "/run/dockershim.sock"
 )
 
+// microK8sDir is where MicroK8s's kubelet serves. Under strict confinement it has a root folder of its own.
+const microK8sDir = "/var/snap/microk8s/common/var/lib/kubelet"
+
 // Paths lead to the runtime and the kubelet.
 type Paths struct {
 	CRISocket  string `json:"criSocket"`
@@ -72,12 +75,16 @@ func (h Host) Find() (Kubelet, error) {
 		}
 		k, err := h.describe(p)
 		if err == nil && h.serverOf(podResources(k.KubeletDir)) == pid {
-			return k, nil
+			return h.findAt(k.KubeletDir) // anew, since it may have begun to serve only just now
 		}
 		hint = cmp.Or(hint, err)
 	}
-	// A kubelet may itself run in a container, or under any name. Only root can serve in this folder.
-	k, err := h.findAt(defaultDir)
+	// A kubelet may itself run in a container, or under any name. Only root can serve in these folders.
+	dir := defaultDir
+	if h.serverOf(podResources(dir)) == 0 {
+		dir = microK8sDir
+	}
+	k, err := h.findAt(dir)
 	if err != nil {
 		return Kubelet{}, cmp.Or(hint, err)
 	}
@@ -87,14 +94,22 @@ func (h Host) Find() (Kubelet, error) {
 func (h Host) findAt(dir string) (Kubelet, error) {
 	p, err := h.inspect(h.serverOf(podResources(dir)), false)
 	if err != nil {
-		return Kubelet{}, api.Errorf(api.ErrUnavailable, "waiting for the kubelet: start it, or set kubelet_dir in the config file to the folder that holds its pod-resources/kubelet.sock")
+		return Kubelet{}, noKubelet()
 	}
 	k, err := h.describe(p)
 	// The answer must not depend on whether the search of /proc came just before the kubelet served.
 	if h.serverOf(podResources(k.KubeletDir)) != p.pid {
 		k.KubeletDir = dir
 	}
+	// A process that exits loses its memory before its sockets, and would pass for a kubelet without flags.
+	if h.executable(p.pid) == "" {
+		return Kubelet{}, noKubelet()
+	}
 	return k, err
+}
+
+func noKubelet() error {
+	return api.Errorf(api.ErrUnavailable, "waiting for the kubelet: start it, or set kubelet_dir in the config file to the folder that holds its pod-resources/kubelet.sock")
 }
 
 // describe says what the kubelet in a process was told.
@@ -107,6 +122,9 @@ func (h Host) describe(p process) (Kubelet, error) {
 	if err != nil && h.Given.CRISocket == "" {
 		return Kubelet{}, api.Errorf(api.ErrUnavailable, "read the settings of %s (PID %d): %w: restart it, or set cri_socket and kubelet_dir in the config file", filepath.Base(p.executable), p.pid, err)
 	}
+	if p.isK3s() {
+		s.KubeletDir = h.servedDir(p.pid)
+	}
 	if h.serverOf(dockershimSocket) == p.pid {
 		s.CRISocket = dockershimSocket
 	}
@@ -115,5 +133,3 @@ func (h Host) describe(p process) (Kubelet, error) {
 		NodeName: s.nodeName, Program: filepath.Base(p.executable), PID: p.pid, started: p.started,
 	}, nil
 }
-
-func podResources(dir string) string { return filepath.Join(dir, "pod-resources", "kubelet.sock") }

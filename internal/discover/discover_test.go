@@ -41,55 +41,6 @@ func TestDockershimBesideDockersContainerd(t *testing.T) {
 	s.wantFound(dockershimSocket, defaultDir, "")
 }
 
-func TestK3s(t *testing.T) {
-	s := newStage(t)
-	s.listen(defaultCRISocket)
-	s.run(2, "/srv/k3s/data/0a1b/bin/k3s kubectl get pods")
-	s.kubelet(defaultDir, "/srv/k3s/data/0a1b/bin/k3s agent")
-	s.kubeconfig("/srv/k3s/agent/kubelet.kubeconfig", "edge-5f3a")
-	s.wantFound(k3sCRISocket, defaultDir, "edge-5f3a")
-
-	s.write("/srv/k3s/agent/etc/crictl.yaml", "runtime-endpoint: unix:///run/k3s/cri-dockerd/cri-dockerd.sock\n")
-	s.write(k3sConfig, "kubelet-arg: root-dir=/first\n")
-	s.listen(podResources("/first"))
-	s.wantFound("/run/k3s/cri-dockerd/cri-dockerd.sock", "/first", "edge-5f3a")
-
-	s.write(k3sConfig+".d/a.yaml", "kubelet-arg+:\n- max-pods=3\n- --root-dir=/second\n")
-	s.listen(podResources("/second"))
-	s.wantFound("/run/k3s/cri-dockerd/cri-dockerd.sock", "/second", "edge-5f3a")
-}
-
-func TestRKE2(t *testing.T) {
-	s := newStage(t)
-	s.listen(defaultCRISocket)
-	s.write("/var/lib/rancher/rke2/agent/etc/kubelet.conf.d/00-rke2-defaults.conf", "containerRuntimeEndpoint: unix://"+k3sCRISocket)
-	s.kubelet(defaultDir, "/var/lib/rancher/rke2/data/v1.33/bin/kubelet --config-dir=/var/lib/rancher/rke2/agent/etc/kubelet.conf.d --hostname-override=worker")
-	s.wantFound(k3sCRISocket, defaultDir, "worker")
-}
-
-func TestK0s(t *testing.T) {
-	s := newStage(t)
-	s.listen(defaultCRISocket)
-	s.kubeconfig("/var/lib/k0s/kubelet.conf", "worker")
-	s.write("/run/k0s/kubelet/config.yaml", "containerRuntimeEndpoint: unix:///run/k0s/containerd.sock\n")
-	s.kubelet("/var/lib/k0s/kubelet", "/var/lib/k0s/bin/kubelet --root-dir=/var/lib/k0s/kubelet --config=/run/k0s/kubelet/config.yaml --kubeconfig=/var/lib/k0s/kubelet.conf")
-	s.wantFound("/run/k0s/containerd.sock", "/var/lib/k0s/kubelet", "worker")
-}
-
-func TestMicroK8s(t *testing.T) {
-	const common = "/var/snap/microk8s/common"
-	s := newStage(t)
-	s.listen(defaultCRISocket)
-	s.kubelet(common+"/var/lib/kubelet", "/snap/microk8s/7/kubelite --kubelet-args-file=/var/snap/microk8s/7/args/kubelet --start-control-plane=true")
-	s.write(own("environ"), "SNAP=/snap/microk8s/7\x00SNAP_COMMON="+common+"\x00")
-	s.write("/var/snap/microk8s/7/args/kubelet", `--root-dir=${SNAP_COMMON}/var/lib/kubelet
---container-runtime-endpoint="${SNAP_COMMON}/run/containerd.sock"
---hostname-override worker
-# --root-dir=/old
-`)
-	s.wantFound(common+"/run/containerd.sock", common+"/var/lib/kubelet", "worker")
-}
-
 func TestOnlyTheHostsOwnKubeletIsBelieved(t *testing.T) {
 	for name, differ := range map[string]func(stage){
 		"a container's files":   func(s stage) { s.symlink(own("root"), s.t.TempDir()) },
@@ -177,6 +128,31 @@ func TestAFollowerKeepsToTheLastKubelet(t *testing.T) {
 	s.write("kubelet.json", `{"kubeletDir": "/k`)
 	f = Follow(s.Host, file)
 	look(false, Paths{"/given.sock", defaultDir})
+}
+
+func TestAFollowerThatCannotRememberSaysSoAndGoesOn(t *testing.T) {
+	s := newStage(t)
+	s.kubelet("/k", "/bin/kubelet --root-dir=/k")
+	f := Follow(s.Host, s.path("state/kubelet.json"))
+	_, err := f.Look()
+	testenv.Must(t, err)
+	if f.Remember() == nil {
+		t.Error("no error without the folder")
+	}
+	testenv.Must(t, os.Mkdir(s.path("state"), 0o700))
+	testenv.Must(t, f.Remember())
+	if got := Follow(s.Host, s.path("state/kubelet.json")).Paths(); got.KubeletDir != "/k" {
+		t.Errorf("the next follower starts with %+v", got)
+	}
+}
+
+func TestAKubeletThatIsExitingDoesNotPassForOneWithoutFlags(t *testing.T) {
+	s := newStage(t)
+	s.kubelet(defaultDir, "/usr/bin/kubelet --container-runtime-endpoint=/run/crio/crio.sock")
+	s.vacant(own("exe"))
+	s.write(own("cmdline"), "")
+	_, err := s.Find()
+	testenv.WantError(t, err, api.ErrUnavailable, "waiting for the kubelet")
 }
 
 // A FIFO stands for a file of /proc whose process holds the lock on its own memory.

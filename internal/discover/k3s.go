@@ -4,8 +4,16 @@ import (
 	"cmp"
 	"errors"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"strings"
+)
+
+// k3s has the kubelet built in, and wipes its flags from its command line. It writes these files at each start.
+const (
+	k3sKubeconfig = "agent/kubelet.kubeconfig"
+	k3sDropIns    = "agent/etc/kubelet.conf.d"
+	k3sCrictl     = "agent/etc/crictl.yaml"
 )
 
 const (
@@ -14,43 +22,52 @@ const (
 	k3sCRISocket = "/run/k3s/containerd/containerd.sock"
 )
 
-// k3sSettings reads the files that k3s writes at each start, since it wipes its flags from its command line.
+func (p process) isK3s() bool { return strings.HasPrefix(filepath.Base(p.executable), "k3s") }
+
 func (h Host) k3sSettings(p process) (settings, error) {
-	data := k3sDataDir
-	if unpacked := filepath.Join(p.executable, "../../.."); filepath.Base(unpacked) == "data" { // DATA/data/HASH/bin/k3s
-		data = filepath.Dir(unpacked)
+	data := h.k3sData(p)
+	s, err := h.kubeletSettings(p, []string{"--kubeconfig", filepath.Join(data, k3sKubeconfig), "--config-dir", filepath.Join(data, k3sDropIns)})
+	if err != nil || s.CRISocket != "" {
+		return s, err
 	}
-	s := settings{nodeName: h.nameInKubeconfig(filepath.Join(data, "agent/kubelet.kubeconfig"))}
-	s.KubeletDir = p.absolute(flag(h.k3sKubeletArgs(p), "root-dir"))
+	// Older releases have no drop-ins. This file comes second because, with --docker, it can name Docker's own socket.
 	var crictl struct {
 		Endpoint string `json:"runtime-endpoint"`
 	}
-	if err := readYAML(h.path(data, "agent/etc/crictl.yaml"), &crictl); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := readYAML(h.path(data, k3sCrictl), &crictl); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return s, err
 	}
 	s.CRISocket = cmp.Or(socketOf(crictl.Endpoint), k3sCRISocket)
 	return s, nil
 }
 
-// k3sKubeletArgs returns the kubelet's flags in k3s's config files.
-func (h Host) k3sKubeletArgs(p process) (args []string) {
-	config := h.path(cmp.Or(p.absolute(p.getenv("K3S_CONFIG_FILE")), k3sConfig))
-	for _, file := range append([]string{config}, filesIn(config+".d", ".yaml")...) {
-		var keys map[string]any
-		if readYAML(file, &keys) != nil { // they are optional, and the folder is confirmed by its socket
-			continue
-		}
-		for _, key := range []string{"kubelet-arg", "kubelet-arg+"} {
-			values, isList := keys[key].([]any)
-			if !isList {
-				values = []any{keys[key]}
-			}
-			for _, value := range values {
-				if text, ok := value.(string); ok {
-					args = append(args, "--"+strings.TrimLeft(text, "-"))
-				}
-			}
+// k3sData returns the data folder. The executable is the weakest hint: k3s runs one that it has unpacked
+// in the usual folder, whatever its own is.
+func (h Host) k3sData(p process) string {
+	var hints []string
+	if filepath.Base(p.cwd) == "server" { // a server works in DATA/server
+		hints = append(hints, filepath.Dir(p.cwd))
+	}
+	hints = append(hints, p.absolute(h.k3sConfiguredData(p)), filepath.Join(p.executable, "../../../..")) // DATA/data/HASH/bin/k3s
+	for _, data := range hints {
+		if _, err := os.Stat(h.path(data, k3sKubeconfig)); data != "" && err == nil {
+			return data
 		}
 	}
-	return args
+	return k3sDataDir
+}
+
+func (h Host) k3sConfiguredData(p process) string {
+	var config struct {
+		DataDir string `json:"data-dir"`
+	}
+	file := h.path(cmp.Or(p.absolute(p.getenv("K3S_CONFIG_FILE")), k3sConfig))
+	_ = readYAML(file, &config) // each file is optional
+	dropIns, _ := os.ReadDir(file + ".d")
+	for _, entry := range dropIns {
+		if ext := strings.ToLower(filepath.Ext(entry.Name())); ext == ".yaml" || ext == ".yml" {
+			_ = readYAML(filepath.Join(file+".d", entry.Name()), &config)
+		}
+	}
+	return config.DataDir
 }

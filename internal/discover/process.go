@@ -7,8 +7,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-
-	"golang.org/x/sys/unix"
 )
 
 var kubeletProgram = regexp.MustCompile(`^(kubelet([-_.]v?[0-9].*)?|kubelite|k3s(-server|-agent)?)$`)
@@ -79,23 +77,6 @@ func (h Host) sharesWithInit(pid int) bool {
 	root, err := os.Stat(h.proc(pid, "root"))
 	initRoot, initErr := os.Stat(h.proc(1, "root"))
 	return err == nil && initErr == nil && os.SameFile(root, initRoot)
-}
-
-// serverOf returns the PID that listens on a socket, or 0. The kernel answers, so a server that hangs counts.
-func (h Host) serverOf(socket string) int {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return 0
-	}
-	defer func() { _ = unix.Close(fd) }()
-	if unix.Connect(fd, &unix.SockaddrUnix{Name: h.path(socket)}) != nil {
-		return 0
-	}
-	peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	if err != nil {
-		return 0
-	}
-	return int(peer.Pid)
 }
 
 func (p process) getenv(name string) string {

@@ -18,10 +18,10 @@ type settings struct {
 }
 
 func (h Host) settingsOf(p process) (settings, error) {
-	switch program := filepath.Base(p.executable); {
-	case strings.HasPrefix(program, "k3s"):
+	switch {
+	case p.isK3s():
 		return h.k3sSettings(p)
-	case program == "kubelite": // MicroK8s
+	case filepath.Base(p.executable) == "kubelite": // MicroK8s
 		text, err := os.ReadFile(h.path(p.absolute(flag(p.args, "kubelet-args-file"))))
 		if err != nil {
 			return settings{}, err
