@@ -18,17 +18,17 @@ func (g Group) checkPrograms() error {
 	levels := g.levels()
 	for _, level := range levels {
 		err := level.withPrograms(0, func(cgroup int, attached []attachedProgram) error {
-			needsEdit := func(a attachedProgram) bool {
+			toEdit := slices.DeleteFunc(slices.Clone(attached), func(a attachedProgram) bool {
 				allowed, _ := a.code.allows(anyGPU()) // the probe may know why it cannot be judged
-				return !allowed && a.name != systemdProgram
-			}
-			if !slices.ContainsFunc(attached, needsEdit) {
+				return allowed || a.name == systemdProgram
+			})
+			if len(toEdit) == 0 {
 				return nil
 			}
-			return probe(cgroup)
+			return probe(cgroup, toEdit...)
 		})
 		if err != nil {
-			return err
+			return level.explainMiss(err)
 		}
 	}
 	effective, err := levels[len(levels)-1].effectivePrograms()
@@ -44,8 +44,8 @@ func (g Group) checkPrograms() error {
 }
 
 // probe tries out, on a program that it never attaches, that the kernel shows a prefix as it was loaded and
-// that it replaces the cgroup's programs.
-func probe(cgroup int) error {
+// that it would replace the given programs of the cgroup.
+func probe(cgroup int, programs ...attachedProgram) error {
 	code := slices.Concat(prefix([]device.Number{anyGPU()}), newProgram(asm.Instructions{asm.Mov.Imm(asm.R0, 1), asm.Return()}))
 	handle, err := code.load("gpuhotplug")
 	if err != nil {
@@ -59,6 +59,13 @@ func probe(cgroup int) error {
 	// The kernel looks for the program to replace only after it has accepted the flags.
 	if err := swap(cgroup, handle, handle); !errors.Is(err, fs.ErrNotExist) {
 		return err
+	}
+	// Earlier still, it refuses to attach a program twice. It does not count one that a link holds, as it would
+	// not find that one to replace. Either way the call fails, and changes nothing.
+	for _, a := range programs {
+		if err := swap(cgroup, handle, a.handle); errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
 	}
 	return nil
 }

@@ -35,19 +35,39 @@ func TestAProgramThatAllowsAllNeedNotBeReplaceable(t *testing.T) {
 	})
 }
 
-func TestAProgramHeldByALinkIsRefused(t *testing.T) {
+func holdByLink(t *testing.T, c testenv.Cgroup, code program) {
+	handle, err := code.load("")
+	must(t, err)
+	defer handle.Close()
+	dir, err := os.Open(c.Dir(""))
+	must(t, err)
+	defer dir.Close()
+	held, err := link.AttachRawLink(link.RawLinkOptions{Target: int(dir.Fd()), Program: handle, Attach: ebpf.AttachCGroupDevice})
+	must(t, err)
+	t.Cleanup(func() { must(t, held.Close()) })
+}
+
+func TestAProgramHeldByALinkIsRefusedBeforeAnyGrant(t *testing.T) {
 	onV2(t, func(t *testing.T, c testenv.Cgroup, g Group) {
-		handle, err := runcProgram(rulesFor(own)).load("")
-		must(t, err)
-		defer handle.Close()
-		dir, err := os.Open(c.Dir(""))
-		must(t, err)
-		defer dir.Close()
-		held, err := link.AttachRawLink(link.RawLinkOptions{Target: int(dir.Fd()), Program: handle, Attach: ebpf.AttachCGroupDevice})
-		must(t, err)
-		defer held.Close()
+		confine(t, c, own)
+		holdByLink(t, c, runcProgram(rulesFor(own)))
+		before := loaded(t, g)
+		_, err := g.Allowed(nil)
+		testenv.WantError(t, err, api.ErrUnsupported, "BPF link")
+		wantLoaded(t, g, before)
 		testenv.WantError(t, g.Allow(t.Context(), list(gpu0)), api.ErrUnsupported, "BPF link")
 		wantAccess(t, g, c.Start(), own)
+	})
+}
+
+func TestALinkThatAllowsEveryGPUIsNoObstacle(t *testing.T) {
+	onV2(t, func(t *testing.T, c testenv.Cgroup, g Group) {
+		confine(t, c, own)
+		holdByLink(t, c, verdict(asm.Mov.Imm, false))
+		_, err := g.Allowed(nil)
+		must(t, err)
+		must(t, g.Allow(t.Context(), list(gpu0)))
+		wantAccess(t, g, c.Start(), own, gpu0)
 	})
 }
 

@@ -65,12 +65,18 @@ func (g Group) editPrograms(allow, deny []device.Number) error {
 		}
 		return nil
 	})
-	if errors.Is(err, fs.ErrNotExist) && g.exists() {
-		return api.Errorf(api.ErrUnsupported, "a device program is held by a BPF link, or keeps changing (%w): see who attached it with `bpftool cgroup tree`", err)
-	} else if err != nil {
-		return err
+	if err != nil {
+		return g.explainMiss(err)
 	}
 	return g.editPin(allow, deny)
+}
+
+// explainMiss words the failure to find, time after time, a program that the kernel lists.
+func (g Group) explainMiss(err error) error {
+	if errors.Is(err, fs.ErrNotExist) && g.exists() {
+		return api.Errorf(api.ErrUnsupported, "a device program is held by a BPF link, or keeps changing (%w): see who attached it with `bpftool cgroup tree`", err)
+	}
+	return err
 }
 
 func (a attachedProgram) edit(cgroup int, allow, deny []device.Number) error {
