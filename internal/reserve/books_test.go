@@ -53,7 +53,7 @@ func TestAllocationsHaveEachGPUOnceAndNoImpostor(t *testing.T) {
 func TestWhatIsOffered(t *testing.T) {
 	dir := t.TempDir()
 	offer := func(devices ...*podresources.ContainerDevices) ([]Device, error) {
-		return (&Kubelet{dir: dir, service: &books{offered: devices}}).Offered(t.Context())
+		return (&Kubelet{dir: dir, mpsRoot: dir, service: &books{offered: devices}}).Offered(t.Context())
 	}
 	named := func(resource, id string) *podresources.ContainerDevices {
 		return &podresources.ContainerDevices{ResourceName: resource, DeviceIds: []string{id}}
@@ -68,6 +68,13 @@ func TestWhatIsOffered(t *testing.T) {
 	testenv.WantError(t, err, api.ErrUnsupported, "nvidia0/vgpu1")
 	_, err = offer(named("tencent.com/vcuda-core", "tencent.com/vcuda-core-0"))
 	testenv.WantError(t, err, api.ErrUnsupported, "gpu-manager")
+
+	must(t, os.MkdirAll(dir+"/nvidia.com/gpu/.started", 0o700))
+	_, err = offer(gpus("0::0"))
+	testenv.WantError(t, err, api.ErrUnsupported, "MPS")
+	_, err = offer(gpus("0"), named("nvidia.com/gpu.shared", "2::0")) // the file is left from an earlier setting
+	must(t, err)
+
 	must(t, os.MkdirAll(dir+"/plugins_registry/gpu.nvidia.com-reg.sock", 0o700))
 	_, err = offer()
 	testenv.WantError(t, err, api.ErrUnsupported, "DRA")

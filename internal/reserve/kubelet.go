@@ -30,6 +30,7 @@ const alphaList = "/v1alpha1.PodResourcesLister/List"
 // Kubelet reads the kubelet's PodResources service.
 type Kubelet struct {
 	dir     string
+	mpsRoot string
 	conn    *grpc.ClientConn
 	service podresources.PodResourcesListerClient
 }
@@ -40,7 +41,7 @@ func DialKubelet(dir string) (*Kubelet, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Kubelet{dir: dir, conn: conn, service: podresources.NewPodResourcesListerClient(conn)}, nil
+	return &Kubelet{dir: dir, mpsRoot: usualMPSRoot, conn: conn, service: podresources.NewPodResourcesListerClient(conn)}, nil
 }
 
 // Close ends the connection.
@@ -77,10 +78,10 @@ func (k *Kubelet) Offered(ctx context.Context) ([]Device, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(refuseDRA(k.dir), refuseGPUManager(reply.GetDevices())); err != nil {
+	offered := gpusAmong(reply.GetDevices())
+	if err := cmp.Or(refuseDRA(k.dir), refuseGPUManager(reply.GetDevices()), refuseMPS(k.mpsRoot, offered)); err != nil {
 		return nil, err
 	}
-	offered := gpusAmong(reply.GetDevices())
 	if len(offered) == 0 {
 		return nil, api.Errorf(api.ErrUnavailable, "the kubelet has no healthy %s to give: check that NVIDIA's device plugin runs on this node, then retry", Resource)
 	}

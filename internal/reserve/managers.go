@@ -9,6 +9,7 @@ import (
 	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
 )
 
 // With these managers, a GPU in the kubelet's books is not the whole truth of who may use it.
@@ -37,7 +38,24 @@ func refuseGPUManager(devices []*podresources.ContainerDevices) error {
 	return nil
 }
 
-// refuseByNode knows MPS by its labels, since its IDs are those of time-slicing.
+// usualMPSRoot is where NVIDIA's Helm chart has the MPS control daemon keep a folder for each resource.
+const usualMPSRoot = "/run/nvidia/mps"
+
+// refuseMPS looks for the file that the control daemon keeps while it runs, since MPS has the IDs of time-slicing.
+func refuseMPS(root string, offered []Device) error {
+	for _, d := range offered {
+		if !device.IsReplica(d.ID) {
+			continue
+		}
+		started := filepath.Join(root, d.Resource, ".started")
+		if _, err := os.Stat(started); err == nil {
+			return managedBy("MPS", started)
+		}
+	}
+	return nil
+}
+
+// refuseByNode also knows an MPS whose root is not the usual one.
 func refuseByNode(node *corev1.Node) error {
 	const capable, strategy, hami = "nvidia.com/mps.capable", "nvidia.com/gpu.sharing-strategy", "hami.io/node-nvidia-register"
 	switch {
