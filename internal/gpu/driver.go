@@ -64,6 +64,8 @@ func (d *Driver) has(function string) bool {
 	})
 }
 
+// open does not use NVML_INIT_FLAG_NO_ATTACH to get past a GPU that hangs. The plain call is documented to leave
+// the GPUs alone already, and with the flag, drivers before 590.37 count none.
 func (d *Driver) open() error {
 	d.loading.Lock()
 	defer d.loading.Unlock()

@@ -112,7 +112,15 @@ func TestOperationsRunSideBySideAndLeaveNVMLShutDown(t *testing.T) {
 // hanging blocks in Go: a fake clock does not move while a call blocks in C, as the stand-in's own hang does.
 type hanging struct {
 	nvml.Interface
+	call  string
 	until chan struct{}
+}
+
+func (h hanging) Init() nvml.Return {
+	if h.call == "Init" {
+		<-h.until
+	}
+	return h.Interface.Init()
 }
 
 func (h hanging) DeviceGetCount() (int, nvml.Return) {
@@ -121,19 +129,23 @@ func (h hanging) DeviceGetCount() (int, nvml.Return) {
 }
 
 func TestADriverThatHangsFailsEveryCallUntilItReturns(t *testing.T) {
-	m := newMachine(t)
-	m.wantInventory(healthy())
-	synctest.Test(t, func(t *testing.T) {
-		until := make(chan struct{})
-		m.t, m.nvml = t, hanging{m.nvml, until}
-		_, err := m.Inventory()
-		testenv.WantError(t, err, api.ErrUnavailable, "hangs")
-		_, err = m.Describe()
-		testenv.WantError(t, err, api.ErrUnavailable, "hangs")
-		close(until)
-		synctest.Wait()
-		m.wantInventory(healthy())
-	})
+	for _, call := range []string{"Init", "DeviceGetCount"} {
+		t.Run(call, func(t *testing.T) {
+			m := newMachine(t)
+			m.wantInventory(healthy())
+			synctest.Test(t, func(t *testing.T) {
+				until := make(chan struct{})
+				m.t, m.nvml = t, hanging{m.nvml, call, until}
+				_, err := m.Inventory()
+				testenv.WantError(t, err, api.ErrUnavailable, "hangs")
+				_, err = m.Describe()
+				testenv.WantError(t, err, api.ErrUnavailable, "hangs")
+				close(until)
+				synctest.Wait()
+				m.wantInventory(healthy())
+			})
+		})
+	}
 }
 
 // hangingGPU blocks the calls that lead to GPU-a, and counts them.
