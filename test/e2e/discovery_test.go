@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -22,27 +21,19 @@ func TestDiscovery(t *testing.T) {
 			lostGPUIsUnavailable,
 			missingUVMIsReported,
 			movedRuntimeAndKubeletAreFollowed,
+			k3sIsFoundWithoutItsFlags,
 			setupFindsANameThatIsNotTheHostname,
 		},
 	}.run(t)
 }
 
-// component returns what status says of a part.
-func (s *scene) component(name string) api.Component {
-	s.Helper()
-	components := s.status().Components
-	i := slices.IndexFunc(components, func(c api.Component) bool { return c.Name == name })
-	if i < 0 {
-		s.Fatalf("status has no %s: %+v", name, components)
-	}
-	return components[i]
-}
-
+// awaitFound waits until status says that a part works, with a phrase. Status itself fails while the daemon rewires.
 func (s *scene) awaitFound(name, phrase string) {
 	s.Helper()
 	s.Await("status shows "+phrase, func() error {
-		if c := s.component(name); !c.OK || !strings.Contains(c.Detail, phrase) {
-			return errors.New(c.Detail)
+		components := s.status().Components
+		if !slices.ContainsFunc(components, func(c api.Component) bool { return c.Name == name && c.OK && strings.Contains(c.Detail, phrase) }) {
+			return fmt.Errorf("got %+v", components)
 		}
 		return nil
 	})
@@ -107,70 +98,11 @@ func missingUVMIsReported(s *scene) {
 	c, devices := s.pod("target"), s.Exec("cat", "/proc/devices")
 	load := s.untilEnd(func() { s.Sh(`printf '%s\n' "$1" >/proc/devices`, devices) })
 	s.Sh(`printf '%s\n' "$1" | grep -v nvidia-uvm >/proc/devices`, devices)
-	s.wantText(s.component("driver").Detail, "modprobe nvidia-uvm")
+	s.awaitFound("driver", "modprobe nvidia-uvm")
 	s.wantWarning(s.ctl("attach", c.Target()), api.WarnNoUVM)
 	s.detach(c)
 
 	load()
 	s.wantOnly(c, s.attach(c)...)
 	s.detach(c)
-}
-
-// restartKubeletWith adds flags to the kubelet's until the scenario ends.
-func (s *scene) restartKubeletWith(flags string) (undo func()) {
-	const unit = "/etc/systemd/system/kubelet.service"
-	restart := func(text string) {
-		s.WriteFile(unit, text+"\n")
-		s.Sh(`systemctl daemon-reload; systemctl restart kubelet`)
-	}
-	usual := s.Exec("cat", unit)
-	restart(strings.Replace(usual, "--node-ip", flags+" --node-ip", 1))
-	return s.untilEnd(func() { restart(usual) })
-}
-
-// The paths become those of k0s, and an unrelated containerd takes the usual socket.
-func movedRuntimeAndKubeletAreFollowed(s *scene) {
-	const usual, socket, dir = "/run/containerd/containerd.sock", "/run/k0s/containerd.sock", "/var/lib/k0s/kubelet"
-	c, pid := s.pod("target"), s.daemonPID()
-	s.Sh(`mkdir -p /run/k0s /var/lib/k0s; mv "$1" "$2"; ln -s /var/lib/kubelet "$3"
-		echo 'version = 2' >/tmp/unrelated.toml
-		systemd-run --unit unrelated --service-type notify /usr/local/bin/containerd --config /tmp/unrelated.toml \
-			--root /var/lib/unrelated --state /run/unrelated --address /run/unrelated.sock
-		ln -s /run/unrelated.sock "$1"`, usual, socket, dir)
-	s.Cleanup(s.awaitUsualPaths)
-	moveBack := s.restartKubeletWith("--container-runtime-endpoint=unix://" + socket + " --root-dir " + dir)
-	s.Cleanup(func() {
-		s.Sh(`systemctl stop unrelated; mv "$2" "$1"`, usual, socket)
-		moveBack()
-	})
-	s.awaitFound("kubelet", "in "+dir)
-	s.awaitFound("runtime", "at "+socket)
-	s.awaitService(c, 1)
-	s.must(equal("the daemon's PID", []string{s.daemonPID()}, []string{pid}))
-
-	startKubelet := s.stop("kubelet")
-	s.killDaemon()
-	s.wantText(s.component("runtime").Detail, "at "+socket)
-	s.checkResident()
-	startKubelet()
-	s.awaitKubelet("in " + dir)
-}
-
-// awaitKubelet also waits for its books: one that has just started answers before it knows its pods.
-func (s *scene) awaitKubelet(phrase string) {
-	s.Helper()
-	s.awaitFound("kubelet", phrase)
-	s.Await("the kubelet knows its pods", func() error { return s.books() })
-}
-
-func (s *scene) awaitUsualPaths() {
-	s.awaitKubelet("in /var/lib/kubelet")
-	s.awaitFound("runtime", "at /run/containerd/containerd.sock")
-}
-
-func setupFindsANameThatIsNotTheHostname(s *scene) {
-	s.Cleanup(s.awaitUsualPaths)
-	s.restartKubeletWith("--hostname-override=" + strings.ToUpper(s.Node.Name))
-	s.awaitKubelet("as node " + s.Node.Name)
-	s.wantText(s.Exec("unshare", "--uts", "sh", "-ec", `hostname elsewhere; gpuhotplugctl setup --kubeconfig "$0"`, testnode.AdminKubeconfig), s.Node.Name)
 }
