@@ -18,9 +18,11 @@ func TestDevicePluginSettings(t *testing.T) {
 		pluginThatPassesIndexesIsServed,
 		replicasAreCounted,
 		renamedReplicasAreFound,
+		replicasOutliveCrashes,
 		migInTheSingleStrategy,
 		migInTheMixedStrategy,
 		migSiblingOutlivesALostInstance,
+		migDevicesOutliveCrashes,
 	}, flavour: testnode.Flavour{Cgroup: "v2"}}.run(t)
 }
 
@@ -46,10 +48,11 @@ func attachTakesTheNamedGPUs(s *scene) {
 func pluginThatPassesIndexesIsServed(s *scene) {
 	const dropIn = "/etc/systemd/system/nvidia-device-plugin.service.d/index.conf"
 	s.Sh(`mkdir -p "${1%/*}"; printf '[Service]\nEnvironment=DEVICE_ID_STRATEGY=index\n' >"$1"`, dropIn)
-	whole := map[string]int64{"nvidia.com/gpu": int64(s.GPUs)}
-	defer s.untilEnd(func() { s.Exec("rm", dropIn); s.restartPluginAndAwait(whole) })()
-	s.restartPluginAndAwait(whole)
-	s.awaitService(s.pod("target"), s.GPUs)
+	defer s.untilEnd(func() { s.Exec("rm", dropIn); s.restartPluginAndAwait(s.wholeGPUs()) })()
+	s.restartPluginAndAwait(s.wholeGPUs())
+	c := s.pod("target")
+	s.wantOnly(c, s.attach(c, count(s.GPUs))...)
+	s.detach(c)
 }
 
 func dryRunChangesNothing(s *scene) {
@@ -78,6 +81,12 @@ func dryRunChangesNothing(s *scene) {
 		return nil
 	})
 	lift()
+	s.Await("the quota has gone", func() error {
+		if answer := s.Ctl("attach", c.Target(), "--dry-run"); answer.Error != nil {
+			return answer.Error
+		}
+		return nil
+	})
 	s.wantOnly(c)
 	if after := ledger(); after != before {
 		s.Errorf("the ledger changed from\n%s\nto\n%s", before, after)

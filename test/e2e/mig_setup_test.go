@@ -3,11 +3,7 @@ package e2e
 import (
 	"fmt"
 	"maps"
-	"net/http"
 	"slices"
-	"strings"
-
-	corev1 "k8s.io/api/core/v1"
 )
 
 // migDevice is a MIG device of the stand-in driver.
@@ -54,7 +50,7 @@ func (d migDevice) nodes() []string {
 func (s *scene) splitIntoMIG(strategy string) (undo func()) {
 	s.Helper()
 	const dropIn = "/etc/systemd/system/nvidia-device-plugin.service.d/mig.conf"
-	whole := map[string]int64{"nvidia.com/gpu": int64(s.GPUs)}
+	whole := s.wholeGPUs()
 	split, parents := maps.Clone(whole), map[int]bool{}
 	migs, minors, caps := "", "config 1\nmonitor 2\n", []string{}
 	for _, d := range s.migLayout(strategy) {
@@ -88,26 +84,4 @@ func (s *scene) splitIntoMIG(strategy string) (undo func()) {
 	s.stage.dev = s.nodeDev()
 	s.restartPluginAndAwait(split)
 	return undo
-}
-
-// restartPluginAndAwait waits until the scheduler sees exactly so many devices under each of NVIDIA's names.
-func (s *scene) restartPluginAndAwait(want map[string]int64) {
-	s.Helper()
-	s.Sh(`systemctl daemon-reload; systemctl restart nvidia-device-plugin`)
-	s.Await("the node offers the plugin's devices", func() error {
-		var node corev1.Node
-		if err := s.API(http.MethodGet, "/api/v1/nodes/"+s.Node.Name, nil, &node); err != nil {
-			return err
-		}
-		got := map[string]int64{}
-		for name, quantity := range node.Status.Allocatable {
-			if strings.HasPrefix(string(name), "nvidia.com/") && (!quantity.IsZero() || want[string(name)] != 0) {
-				got[string(name)] = quantity.Value()
-			}
-		}
-		if !maps.Equal(got, want) {
-			return fmt.Errorf("got %v, want %v", got, want)
-		}
-		return nil
-	})
 }

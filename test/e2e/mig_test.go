@@ -56,10 +56,7 @@ func migSiblingOutlivesALostInstance(s *scene) {
 	both := s.attach(c, "--resource", "nvidia.com/mig-1g.10gb", count(2))
 	h := s.hold(c, "hold", device(both[0])) // the parent, which both share
 
-	start := s.stop(testnode.Daemon)
-	s.Exec("rm", "/var/lib/gpuhotplug/ledger.json")
-	start()
-	s.Await("the ledger is rebuilt", func() error { return s.books(both...) })
+	s.loseLedger(both...)
 	s.wantMIG(c, layout, both...)
 
 	// With the node cordoned, the second instance stays without a slave pod while the first is taken by force.

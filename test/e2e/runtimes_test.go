@@ -64,11 +64,7 @@ func statusNamesDocker(s *scene) {
 func rebuiltLedgerKnowsDockersOwnDevices(s *scene) {
 	c := s.pod("target", testnode.WithGPUs(1))
 	own, added := s.ownGPUs(c)[0], s.attach(c)[0]
-	start := s.stop(testnode.Daemon)
-	s.Exec("rm", "/var/lib/gpuhotplug/ledger.json")
-	start()
-	s.AwaitReady()
-	s.Await("the attachment is on record again", func() error { return s.books(added) })
+	s.loseLedger(added)
 	s.detach(c)
 	s.wantAccess(c, own)
 }

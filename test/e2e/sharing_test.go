@@ -16,7 +16,7 @@ func (s *scene) timeSlice(rename bool, resource string) (undo func()) {
 	s.Sh(`mkdir -p "${1%/*}"; printf '[Service]\nEnvironment=CONFIG_FILE=/etc/sharing.yaml\n' >"$1"`, dropIn)
 	undo = s.untilEnd(func() {
 		s.Exec("rm", dropIn)
-		s.restartPluginAndAwait(map[string]int64{"nvidia.com/gpu": int64(s.GPUs)})
+		s.restartPluginAndAwait(s.wholeGPUs())
 	})
 	s.restartPluginAndAwait(map[string]int64{resource: int64(2 * s.GPUs)})
 	return undo
@@ -75,6 +75,12 @@ func renamedReplicasAreFound(s *scene) {
 	got = append(got, s.attach(c, "--resource", shared)...)
 	s.wantAccess(c, distinct(got)...)
 	s.wantError(s.Ctl("attach", c.Target(), "--resource", "nvidia.com/gpu"), api.ErrInvalid, shared)
+
+	// The same IDs are those of MPS while its control daemon runs. What is attached can still be detached.
+	const started = "/run/nvidia/mps/" + shared + "/.started"
+	s.Exec("install", "-D", "/dev/null", started)
+	defer s.untilEnd(func() { s.Exec("rm", started) })()
+	s.wantError(s.Ctl("attach", c.Target()), api.ErrUnsupported, "MPS", started)
 	s.detach(c)
 	s.wantOnly(c)
 }
