@@ -27,6 +27,17 @@ func TestDiscovery(t *testing.T) {
 	}.run(t)
 }
 
+// component returns what status says of a part.
+func (s *scene) component(name string) api.Component {
+	s.Helper()
+	components := s.status().Components
+	i := slices.IndexFunc(components, func(c api.Component) bool { return c.Name == name })
+	if i < 0 {
+		s.Fatalf("status has no %s: %+v", name, components)
+	}
+	return components[i]
+}
+
 // awaitFound waits until status says that a part works, with a phrase. Status itself fails while the daemon rewires.
 func (s *scene) awaitFound(name, phrase string) {
 	s.Helper()
@@ -98,7 +109,7 @@ func missingUVMIsReported(s *scene) {
 	c, devices := s.pod("target"), s.Exec("cat", "/proc/devices")
 	load := s.untilEnd(func() { s.Sh(`printf '%s\n' "$1" >/proc/devices`, devices) })
 	s.Sh(`printf '%s\n' "$1" | grep -v nvidia-uvm >/proc/devices`, devices)
-	s.awaitFound("driver", "modprobe nvidia-uvm")
+	s.wantText(s.component("driver").Detail, "modprobe nvidia-uvm")
 	s.wantWarning(s.ctl("attach", c.Target()), api.WarnNoUVM)
 	s.detach(c)
 
