@@ -28,6 +28,7 @@ func (s *service) follow(ctx context.Context, f *discover.Follower, next func() 
 			}
 		}
 		if f.Paths() != s.node.paths {
+			_ = f.Remember() // a request may have found this kubelet first. A failure is logged at the next look
 			if err := s.replace(next); err != nil {
 				return err
 			}

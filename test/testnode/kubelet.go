@@ -3,6 +3,7 @@ package testnode
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -28,6 +29,7 @@ func (n *Node) Allocations() (map[string][]string, error) {
 		for _, container := range pod.GetContainers() {
 			for _, devices := range container.GetDevices() {
 				for _, id := range devices.GetDeviceIds() {
+					id, _, _ = strings.Cut(id, "::") // a replica counts as its GPU
 					books[id] = append(books[id], pod.GetNamespace()+"/"+pod.GetName())
 				}
 			}

@@ -24,12 +24,15 @@ func (n *Node) layout() layout {
 	if n.Runtime == "dockershim" {
 		return layout{tasks + "moby", "/run/docker/runtime-runc/moby", "docker", n.identifyByLabels}
 	}
-	return layout{tasks + "k8s.io", "/run/containerd/runc/k8s.io", "cri-containerd", identifyByAnnotations}
+	return layout{tasks + "k8s.io", "/run/containerd/runc/k8s.io", "cri-containerd", n.identifyByAnnotations}
 }
 
-func identifyByAnnotations(bundle string) Container {
+// identifyByAnnotations waits for containerd's own record. A container runs a moment before the CRI says so.
+func (n *Node) identifyByAnnotations(bundle string) Container {
 	var spec struct{ Annotations map[string]string }
-	if !readJSON(bundle+"/config.json", &spec) {
+	var status struct{ StartedAt int64 }
+	path := n.Path("/var/lib/containerd/io.containerd.grpc.v1.cri/containers/" + filepath.Base(bundle) + "/status")
+	if !readJSON(bundle+"/config.json", &spec) || !readJSON(path, &status) || status.StartedAt == 0 {
 		return Container{}
 	}
 	cri := func(key string) string { return spec.Annotations["io.kubernetes.cri."+key] }
