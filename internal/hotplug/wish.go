@@ -11,6 +11,7 @@ import (
 
 // Fulfil does what an unforced scale does, once for each count and request ID of a pod's annotations. It waits in the queue
 // until ctx ends. It counts all of the container's hot-plugged GPUs, and gives up only those that the annotation brought.
+// The result has the attachments that it added, removed or renewed.
 func (m *Manager) Fulfil(ctx context.Context, wish target.Wish) (api.Result, error) {
 	pod := podOf(wish.Target)
 	unlock, err := m.wishes.lock(ctx, pod)
@@ -43,8 +44,9 @@ func (m *Manager) Fulfil(ctx context.Context, wish target.Wish) (api.Result, err
 	if err != nil {
 		return api.Result{}, err
 	}
+	var renewed attachments
 	if fresh {
-		if record, err = m.acceptWish(ctx, t, wish, up.terms); err != nil {
+		if record, renewed, err = m.acceptWish(ctx, t, wish, up.terms); err != nil {
 			return api.Result{}, err
 		}
 	}
@@ -55,12 +57,12 @@ func (m *Manager) Fulfil(ctx context.Context, wish target.Wish) (api.Result, err
 		return api.Result{}, err
 	}
 	record.Request, record.Due = "", 0
+	result.Attachments = append(result.Attachments, m.answer(ledger.Receipt{Attachments: where(m.all(), renewed.has)}, nil).Attachments...)
 	return result, m.recordWish(record, nil)
 }
 
 // acceptWish records a new wish, and with a new request ID renews what the last one brought.
-func (m *Manager) acceptWish(ctx context.Context, t target.Target, wish target.Wish, terms target.Terms) (record ledger.Wish, err error) {
-	var renewed attachments
+func (m *Manager) acceptWish(ctx context.Context, t target.Target, wish target.Wish, terms target.Terms) (record ledger.Wish, renewed attachments, err error) {
 	err = m.withContainers(ctx, []target.Target{t}, func() error {
 		if err := m.settle(context.WithoutCancel(ctx), t); err != nil {
 			return err
@@ -75,7 +77,7 @@ func (m *Manager) acceptWish(ctx context.Context, t target.Target, wish target.W
 	if err == nil && terms.TTL != 0 {
 		m.announceRenewal(renewed, terms.TTL)
 	}
-	return record, err
+	return record, renewed, err
 }
 
 func (m *Manager) serveWish(ctx context.Context, t target.Target, up *order) (api.Result, error) {
