@@ -138,13 +138,14 @@ func readRegular(handle *os.File, limit int64) []byte {
 	if err != nil || !info.Mode().IsRegular() || info.Size() > limit {
 		return nil
 	}
-	f, err := pathrs.Reopen(handle, unix.O_RDONLY|unix.O_NONBLOCK) // or a lease would hold us up
+	// O_NONBLOCK, or a lease would hold us up. No os.File: the runtime would poll it in a call that nothing can stop.
+	fd, err := unix.Open(pathOf(handle), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil
 	}
-	defer f.Close()
+	defer unix.Close(fd)
 	text := make([]byte, info.Size())
-	if _, err := io.ReadFull(f, text); err != nil {
+	if length, err := unix.Read(fd, text); err != nil || length < len(text) {
 		return nil
 	}
 	return text
@@ -164,3 +165,6 @@ func openAt(dir *os.File, name string, flags int, resolve uint64) (*os.File, err
 	}
 	return os.NewFile(uintptr(fd), name), nil
 }
+
+// pathOf leads to the very file of a handle, for calls that take no O_PATH descriptor.
+func pathOf(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }

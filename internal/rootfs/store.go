@@ -126,7 +126,7 @@ func fillStage(set driverfiles.Set, contents *index, label []byte) error {
 // labelOf returns nil for a file without an SELinux label.
 func labelOf(f *os.File) []byte {
 	label := make([]byte, 4096)
-	length, err := unix.Getxattr(fmt.Sprintf("/proc/self/fd/%d", f.Fd()), labelAttribute, label)
+	length, err := unix.Getxattr(pathOf(f), labelAttribute, label)
 	if err != nil {
 		return nil
 	}

@@ -68,6 +68,14 @@ func TestDriftIsRepaired(t *testing.T) {
 	must(t, b.withdraw())
 }
 
+func TestAFirstThreadThatHasExitedIsNoObstacle(t *testing.T) {
+	b := start(t, debian)
+	b.Retire()
+	b.wantSupply(true)
+	b.wantSupply(false)
+	must(t, b.withdraw())
+}
+
 func TestWhatAFailurePartWayLeavesIsWithdrawn(t *testing.T) {
 	for name, spoil := range map[string]func(*box){
 		"before the mount": func(b *box) { must(t, os.Remove(b.set.Files[1].Source)) },

@@ -114,7 +114,9 @@ func lockedDownPodRunsCUDAAcrossARestart(s *scene) {
 }
 
 func userNamespaceRunsCUDA(s *scene) {
-	s.wantCUDAToFollow(s.pod("target", withGlibc, withSealedRoot, testnode.NonRoot, func(pod *corev1.Pod) { pod.Spec.HostUsers = new(false) }))
+	c := s.pod("target", withGlibc, withSealedRoot, testnode.NonRoot, func(pod *corev1.Pod) { pod.Spec.HostUsers = new(false) })
+	s.Sh(`cd "/run/containerd/io.containerd.runtime.v2.task/k8s.io/$1/rootfs"; chmod 555 . lib/*-linux-gnu`, c.ID) // as RHEL has them
+	s.wantCUDAToFollow(c)
 }
 
 func debianRunsCUDAAroundItsOwnPackages(s *scene) {

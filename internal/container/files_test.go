@@ -1,0 +1,105 @@
+package container
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/cyphar/filepath-securejoin/pathrs-lite"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
+	"github.com/gpuhotplug/gpuhotplug/internal/loader"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+	"github.com/gpuhotplug/gpuhotplug/internal/thread"
+)
+
+// withFiles runs a test on a pod with glibc. It needs no particular cgroup version.
+func withFiles(t *testing.T, test func(*testing.T, pod, *Files)) {
+	if f, err := pathrs.OpenInRoot("/", "/"); err == nil { // it keeps a descriptor from its first use
+		f.Close()
+	}
+	testenv.OnCgroups(t, func(t *testing.T, c testenv.Cgroup) {
+		p, source := startPod(t, c), t.TempDir()+"/libcuda.so.580.1"
+		for _, name := range []string{source, p.init.Path(loader.Native().Interpreter), p.init.Path("/lib/libc.so.6")} {
+			must(t, os.MkdirAll(path.Dir(name), 0o755))
+			must(t, os.WriteFile(name, []byte("library"), 0o644))
+		}
+		set := driverfiles.Set{Version: "580.1", Files: []driverfiles.File{{Source: source, Names: []string{path.Base(source), "libcuda.so.1"}}}}
+		test(t, p, p.Files(func() (driverfiles.Set, error) { return set, nil }))
+	}, "v2")
+}
+
+func wantAdvice(t *testing.T, p pod, files *Files, code, phrase string) {
+	t.Helper()
+	if got := files.Advice(p.ref, nil); len(got) != 1 || got[0].Code != code || !strings.Contains(got[0].Message, phrase) {
+		t.Errorf("got %+v, want only %s with %q", got, code, phrase)
+	}
+}
+
+func TestAdviceNamesWhatIsInTheWay(t *testing.T) {
+	withFiles(t, func(t *testing.T, p pod, files *Files) {
+		bare := p.Files(func() (driverfiles.Set, error) { return driverfiles.Set{}, errors.New("the node has none") })
+		if changed, err := bare.Supply(p.ref); changed || err != nil {
+			t.Errorf("on a host without files: got %v, %v", changed, err)
+		}
+		wantAdvice(t, p, bare, api.WarnNoDriverFiles, "the node has none")
+
+		p.init.Do("symlink", "libc.so.6", "/lib/libcuda.so.1")
+		_, err := files.Supply(p.ref)
+		must(t, err)
+		wantAdvice(t, p, files, api.WarnDriverShadowed, `"/lib/libcuda.so.1"`)
+
+		off := p.Files(func() (driverfiles.Set, error) { return driverfiles.Set{}, nil })
+		p.init.Do("name", "py\x1bthon")
+		p.init.Do("map", "/lib/libcuda.so.580.1")
+		wantAdvice(t, p, off, api.WarnRestartCUDA, `py\x1bthon (PID`)
+		must(t, off.Withdraw(p.ref))
+		if _, err := os.Lstat(p.init.Path("/.gpuhotplug")); !errors.Is(err, os.ErrNotExist) {
+			t.Errorf("the files outlast the setting: %v", err)
+		}
+	})
+}
+
+func TestAContainerThatHasEndedHasNoFiles(t *testing.T) {
+	withFiles(t, func(t *testing.T, p pod, files *Files) {
+		p.init.End(syscall.SIGKILL)
+		_, err := files.Supply(p.ref)
+		testenv.WantError(t, err, ErrEnded, "")
+		must(t, files.Withdraw(p.ref))
+	})
+}
+
+func TestAHungMountFailsTheSupplyAndNothingElse(t *testing.T) {
+	withFiles(t, func(t *testing.T, p pod, files *Files) {
+		fuse, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
+		if err != nil {
+			testenv.Skip(t, "needs /dev/fuse: %v", err)
+		}
+		hangUp := sync.OnceFunc(func() { must(t, unix.Close(fuse)) })
+		defer hangUp()
+		namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", p.init.PID))
+		must(t, err)
+		defer namespace.Close()
+		must(t, os.Mkdir(p.init.Path("/etc"), 0o755))
+		must(t, thread.Within(namespace, func() error {
+			return unix.Mount("mute", "/etc", "fuse", 0, fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0", fuse))
+		}))
+
+		_, err = files.Supply(p.ref)
+		testenv.WantError(t, err, api.ErrUnavailable, "hung mount")
+		must(t, p.MakeNodes(p.ref, gpuA.Nodes))
+
+		hangUp()
+		testenv.Eventually(t, "the call has returned", func() bool { return files.Withdraw(p.ref) == nil })
+		if changed, err := files.Supply(p.ref); !changed || err != nil {
+			t.Errorf("got %v, %v once the mount has failed", changed, err)
+		}
+	})
+}
