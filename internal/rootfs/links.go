@@ -66,16 +66,16 @@ func (l link) due() bool {
 }
 
 func (l link) create() error {
-	if !l.due() {
+	err := unix.Symlinkat(l.target, l.folder, l.name)
+	if errors.Is(err, unix.EEXIST) && l.due() {
+		if err = l.remove(); err == nil {
+			err = unix.Symlinkat(l.target, l.folder, l.name)
+		}
+	}
+	if errors.Is(err, unix.EEXIST) {
 		return nil
 	}
-	if err := l.remove(); err != nil {
-		return err
-	}
-	if err := unix.Symlinkat(l.target, l.folder, l.name); !errors.Is(err, unix.EEXIST) {
-		return err
-	}
-	return nil
+	return err
 }
 
 // remove can lose a race with the container, which then loses an entry of its own filesystem and no more.

@@ -68,6 +68,12 @@ func TestDriftIsRepaired(t *testing.T) {
 	must(t, b.withdraw())
 }
 
+func TestALinkThatCameWithASavedImageIsReplaced(t *testing.T) {
+	b := start(t, debian+"ln -s "+store+"/libcuda.so.470.1 $lib/libcuda.so.1")
+	b.wantSupply(true)
+	b.wantDriverAt(libraries + "/libcuda.so.1")
+}
+
 func TestAFirstThreadThatHasExitedIsNoObstacle(t *testing.T) {
 	b := start(t, debian)
 	b.Retire()
