@@ -20,7 +20,7 @@ func daemonWaitsForSetup(s *scene) {
 }
 
 func adminKubeconfigIsRefused(s *scene) {
-	const credential = "/etc/gpuhotplug/kubeconfig"
+	const credential = testnode.Credential
 	c := s.pod("target")
 	s.must(equal("the credential's mode", lines(s.Exec("stat", "--format", "%a", credential)), []string{"600"}))
 	s.wantText(s.Try("kubectl", "--kubeconfig", credential, "get", "secrets", "--all-namespaces").Stderr, "Forbidden")

@@ -20,7 +20,7 @@ import (
 // ErrNotFound is the API server's 404.
 var ErrNotFound = errors.New("not found")
 
-// cluster is the admin's way to the API server. A kubectl for each look would take most of the machine.
+// cluster is a way to the API server. A kubectl for each look would take most of the machine.
 type cluster struct {
 	url    string
 	client *http.Client
@@ -28,6 +28,19 @@ type cluster struct {
 
 // API calls the API server as the admin. body and result may be nil. A PATCH is a strategic merge.
 func (n *Node) API(method, path string, body, result any) error {
+	return n.cluster.call(method, path, body, result)
+}
+
+// Caller calls the API server as [Node.API] does.
+type Caller func(method, path string, body, result any) error
+
+// As returns a caller under the credential that one of the node's files has now.
+func (n *Node) As(kubeconfig string) Caller {
+	n.t.Helper()
+	return n.open(kubeconfig).call
+}
+
+func (c cluster) call(method, path string, body, result any) error {
 	var text []byte
 	var err error
 	if body != nil {
@@ -35,7 +48,7 @@ func (n *Node) API(method, path string, body, result any) error {
 			return err
 		}
 	}
-	req, err := http.NewRequest(method, n.cluster.url+path, bytes.NewReader(text))
+	req, err := http.NewRequest(method, c.url+path, bytes.NewReader(text))
 	if err != nil {
 		return err
 	}
@@ -43,7 +56,7 @@ func (n *Node) API(method, path string, body, result any) error {
 	if method == http.MethodPatch {
 		req.Header.Set("Content-Type", "application/strategic-merge-patch+json")
 	}
-	resp, err := n.cluster.client.Do(req)
+	resp, err := c.client.Do(req)
 	if err != nil {
 		return err
 	}
@@ -62,21 +75,38 @@ func (n *Node) API(method, path string, body, result any) error {
 
 func (n *Node) connect() {
 	n.t.Helper()
-	config, err := clientcmd.RESTConfigFromKubeConfig([]byte(n.Exec("cat", AdminKubeconfig)))
+	n.cluster = n.open(AdminKubeconfig)
+}
+
+func (n *Node) open(kubeconfig string) cluster {
+	n.t.Helper()
+	config, err := clientcmd.RESTConfigFromKubeConfig([]byte(n.Exec("cat", kubeconfig)))
 	n.must(err)
 	tls, err := rest.TLSConfigFor(config)
 	n.must(err)
 	// No connection is kept, since the API server and the whole node restart.
 	transport, err := rest.HTTPWrappersForConfig(config, &http.Transport{TLSClientConfig: tls, DialContext: n.dial, DisableKeepAlives: true})
 	n.must(err)
-	n.cluster = cluster{url: config.Host, client: &http.Client{Transport: transport, Timeout: Patience}}
+	return cluster{url: config.Host, client: &http.Client{Transport: transport, Timeout: Patience}}
 }
 
 // dial connects from inside the node's network namespace.
-func (m *machine) dial(ctx context.Context, network, address string) (conn net.Conn, err error) {
+func (m *machine) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	return inNetwork(m, func() (net.Conn, error) { return new(net.Dialer).DialContext(ctx, network, address) })
+}
+
+// Listen listens on a free port of the node's loopback interface.
+func (n *Node) Listen() net.Listener {
+	n.t.Helper()
+	listener, err := inNetwork(n.machine, func() (net.Listener, error) { return net.Listen("tcp", "127.0.0.1:0") })
+	n.must(err)
+	return listener
+}
+
+func inNetwork[T any](m *machine, open func() (T, error)) (socket T, err error) {
 	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", m.init.Load()))
 	if err != nil {
-		return nil, err
+		return socket, err
 	}
 	defer namespace.Close()
 	done := make(chan struct{})
@@ -84,9 +114,9 @@ func (m *machine) dial(ctx context.Context, network, address string) (conn net.C
 		defer close(done)
 		runtime.LockOSThread() // and never unlocked, so that the thread ends with the goroutine
 		if err = unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err == nil {
-			conn, err = new(net.Dialer).DialContext(ctx, network, address)
+			socket, err = open()
 		}
 	}()
 	<-done
-	return conn, err
+	return socket, err
 }

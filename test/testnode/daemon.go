@@ -14,6 +14,7 @@ import (
 const (
 	Daemon          = "gpuhotplugd"
 	AdminKubeconfig = "/etc/kubernetes/admin.conf"
+	Credential      = "/etc/gpuhotplug/kubeconfig"
 	SlaveNamespace  = "gpuhotplug"
 )
 

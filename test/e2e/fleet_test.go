@@ -1,0 +1,231 @@
+package e2e
+
+import (
+	"encoding/json"
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+func TestFleet(t *testing.T) {
+	plan{
+		flavour:     testnode.Flavour{Cgroup: "v2", Driver: "cgroupfs"},
+		beforeSetup: manifestsAndAShippedCredentialSuffice,
+		shared: []scenario{
+			setupAgainChangesNothing,
+			credentialDoesLittleElse,
+			policiesPassTheTypeCheck,
+			policyPinsTheShape,
+			policyPinsWhatMattersOnUpdate,
+			policyLetsWebhooksAndLaterReleasesBe,
+			priorityIsForSlavePodsOnly,
+			nodesKeepToTheirOwnSlavePods,
+			selfServiceIsGrantedOnRequestAndKept,
+			revokedCredentialIsReplacedUnderTheDaemon,
+		},
+		alone: []scenario{
+			clonedLedgerSparesTheOriginal,
+			uninstallEmptiesOneNode,
+			uninstallLeavesNothingInTheCluster,
+		},
+	}.run(t)
+}
+
+func asAdmin(flags ...string) []string {
+	return append([]string{"setup", "--kubeconfig", testnode.AdminKubeconfig}, flags...)
+}
+
+func manifestsAndAShippedCredentialSuffice(s *scene) {
+	c := s.pod("target")
+	s.Sh(`gpuhotplugctl setup --print >/tmp/shared.yaml; kubectl apply --filename /tmp/shared.yaml`)
+	s.Exec("systemctl", "start", testnode.Daemon)
+	const server = "https://192.0.2.2:6443" // the node's other address
+	s.ctl(asAdmin("--node", s.Node.Name, "--credential", "/tmp/shipped", "--server", server)...)
+	s.Exec("kubectl", "diff", "--filename", "/tmp/shared.yaml")
+	s.wantUnready("api-server", "no credential")
+
+	s.Exec("install", "-m", "600", "/tmp/shipped", testnode.Credential)
+	s.wantText(s.Exec("cat", testnode.Credential), server)
+	s.AwaitReady()
+	s.wantOnly(c, s.attach(c)...)
+	s.detach(c)
+}
+
+func setupAgainChangesNothing(s *scene) {
+	state := func() []string {
+		// Kubernetes itself writes a policy's status, and the day on which a token was last used.
+		return lines(s.Sh(`cksum "$1"; gpuhotplugctl setup --print --node "$2" | kubectl get --filename - --output json |
+			jq -c '.items[] | select(.kind != "Secret") | [.kind, .metadata.name, .metadata.uid, .metadata.generation // .metadata.resourceVersion]'`,
+			testnode.Credential, s.Node.Name))
+	}
+	before := state()
+	if answer := s.ctl(asAdmin()...); len(answer.Warnings) > 0 {
+		s.Errorf("got %v", answer)
+	}
+	s.must(equal("the objects and the credential", state(), before))
+}
+
+// setupWorksWithoutPolicies is for a cluster that is too old for them.
+func setupWorksWithoutPolicies(s *scene) {
+	s.wantWarning(s.ctl(asAdmin()...), "no-policy")
+	s.Sh(`gpuhotplugctl setup --print --no-policy --self-service | kubectl apply --dry-run=server --filename -`)
+	s.wantError(s.Ctl(asAdmin("--uninstall", "--cluster")...), api.ErrBusy, s.Node.Name)
+}
+
+// neighbour is a second node. It has no kubelet, so its slave pod stays Pending.
+type neighbour struct {
+	name  string
+	call  testnode.Caller
+	slave *corev1.Pod
+	leave func()
+}
+
+// neighbour makes one, whose slave pod is a copy of one of ours and so names the same target.
+func (s *scene) neighbour(name, like string) *neighbour {
+	s.Helper()
+	file := "/tmp/" + name
+	s.wantError(s.Ctl(asAdmin("--node", name, "--credential", file)...), api.ErrNotFound, "--before-join")
+	s.ctl(asAdmin("--node", name, "--credential", file, "--before-join")...)
+	node := corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}}
+	s.must(s.API(http.MethodPost, "/api/v1/nodes", node, &node))
+	n := &neighbour{name: name, call: s.As(file), slave: s.copyOfSlave(like)}
+	n.leave = s.untilEnd(func() {
+		s.must(s.API(http.MethodDelete, "/api/v1/nodes/"+name, nil, nil))
+		s.awaitDeleted(slavePods + "/" + n.slave.Name) // by the garbage collector
+	})
+	n.slave.Name = name + "-slave"
+	n.slave.Labels[nodeKey], n.slave.Annotations[nodeKey] = name, name
+	n.slave.OwnerReferences[0].Name, n.slave.OwnerReferences[0].UID = name, node.UID
+	nodeTerms(n.slave).NodeSelectorTerms[0].MatchFields[0].Values[0] = name
+	s.must(n.call(http.MethodPost, slavePods, n.slave, n.slave))
+	return n
+}
+
+func (s *scene) awaitDeleted(path string) {
+	s.Helper()
+	s.Await(path+" is gone", func() error {
+		if err := s.API(http.MethodGet, path, nil, nil); !errors.Is(err, testnode.ErrNotFound) {
+			return errors.Join(errors.New("it is there"), err)
+		}
+		return nil
+	})
+}
+
+func (s *scene) wantUntouched(n *neighbour) {
+	s.Helper()
+	pod, err := s.Pod(testnode.SlaveNamespace, n.slave.Name)
+	if err != nil || pod.UID != n.slave.UID || pod.DeletionTimestamp != nil {
+		s.Errorf("the slave pod of %s is %+v, %v", n.name, pod.ObjectMeta, err)
+	}
+}
+
+func nodesKeepToTheirOwnSlavePods(s *scene) {
+	c := s.pod("target")
+	a := s.attach(c)[0]
+	other, own := s.neighbour("gpu-b", a.SlavePod), s.As(testnode.Credential)
+	for slave, call := range map[string]testnode.Caller{other.slave.Name: own, a.SlavePod: other.call} {
+		path := slavePods + "/" + slave
+		s.wantRefusal(call(http.MethodDelete, path, nil, nil), "only its own slave pods")
+		s.wantRefusal(call(http.MethodPatch, path, json.RawMessage(`{"metadata":{"labels":{"a":"b"}}}`), nil), "only its own slave pods")
+	}
+	s.wantRefusal(other.call(http.MethodPost, slavePods+dryRun, s.copyOfSlave(a.SlavePod), nil), "only its own slave pods")
+
+	// A daemon that has lost its ledger adopts or deletes every slave pod that it takes for its own.
+	start := s.stop(testnode.Daemon)
+	s.Exec("rm", ledger)
+	start()
+	s.AwaitReady()
+	s.must(equal("detached", uuids(s.detach(c).Attachments), []string{a.GPU.UUID}))
+	s.wantUntouched(other)
+	other.leave()
+}
+
+// A disk image that was taken of a working node brings that node's ledger along.
+func clonedLedgerSparesTheOriginal(s *scene) {
+	c := s.pod("target")
+	a := s.attach(c)[0]
+	original := s.neighbour("gpu-c", a.SlavePod)
+	s.Exec("cp", ledger, "/tmp/cloned.json")
+	s.detach(c)
+	start := s.stop(testnode.Daemon)
+	s.WriteFile(ledger, strings.NewReplacer(a.SlavePod, original.slave.Name, s.Exec("cat", "/proc/sys/kernel/random/boot_id"), "another").
+		Replace(s.Exec("cat", "/tmp/cloned.json")))
+	start()
+	s.AwaitReady()
+	s.Await("the attachment is forgotten", func() error {
+		listed, err := s.list()
+		return errors.Join(err, equal("attachments", uuids(listed), nil))
+	})
+	s.wantUntouched(original)
+	original.leave()
+}
+
+func uninstallEmptiesOneNode(s *scene) {
+	c := s.pod("target")
+	got := s.attach(c, count(2))
+	h := s.hold(c, "hold", device(got[0]))
+	other := s.neighbour("gpu-d", got[0].SlavePod)
+	unchanged := func() {
+		s.Helper()
+		s.wantAlive(h)
+		s.wantAccess(c, got...)
+		s.must(s.As(testnode.Credential)(http.MethodGet, slavePods, nil, nil))
+	}
+
+	s.wantError(s.Ctl(asAdmin("--uninstall")...), api.ErrBusy, "nothing is uninstalled", "force")
+	s.wantError(s.Ctl(asAdmin("--uninstall", "--node", other.name, "--force")...), api.ErrBusy, "kubectl delete node "+other.name)
+	start := s.stop(testnode.Daemon)
+	s.wantError(s.Ctl(asAdmin("--uninstall", "--force")...), api.ErrUnavailable, "only its daemon")
+	start()
+	s.AwaitReady()
+	unchanged()
+
+	// First on the node, with no admin at hand.
+	answer := s.ctl("setup", "--uninstall", "--force")
+	s.must(equal("detached", uuids(answer.Attachments), uuids(got)))
+	s.wantWarning(answer, "not-revoked")
+	s.wantEnded(h)
+	s.wantAccess(c)
+	s.wantUnready("api-server", "no credential")
+	s.wantText(s.ctl(asAdmin("--uninstall")...).Stdout, "ServiceAccount gpuhotplug-system/node-"+s.Node.Name)
+	s.wantText(s.ctl(asAdmin("--uninstall")...).Stdout, `"removed": []`)
+	if left := slices.DeleteFunc(s.objectsOfSetup(), func(name string) bool { return !strings.HasSuffix(name, "node-"+s.Node.Name) }); len(left) > 0 {
+		s.Errorf("left %q", left)
+	}
+
+	s.wantError(s.Ctl(asAdmin("--uninstall", "--cluster")...), api.ErrBusy, other.name)
+	s.wantUntouched(other)
+	s.must(other.call(http.MethodGet, slavePods, nil, nil))
+	other.leave()
+	s.Setup()
+	s.AwaitReady()
+}
+
+func uninstallLeavesNothingInTheCluster(s *scene) {
+	s.Sh(`gpuhotplugctl setup --print --self-service | kubectl apply --filename -`)
+	s.wantText(s.ctl(asAdmin("--uninstall", "--cluster")...).Stdout, "Namespace gpuhotplug-system", testnode.Credential)
+	s.ctl(asAdmin("--uninstall", "--cluster")...)
+	s.awaitDeleted("/api/v1/namespaces/gpuhotplug")
+	s.awaitDeleted("/api/v1/namespaces/gpuhotplug-system")
+	s.must(equal("what is left", s.objectsOfSetup(), nil))
+
+	s.Setup()
+	s.AwaitReady()
+	s.awaitService(s.pod("target"), 1)
+}
+
+func (s *scene) objectsOfSetup() []string {
+	s.Helper()
+	return lines(s.Sh(`kubectl get --output name namespaces,priorityclasses,clusterroles,clusterrolebindings,` +
+		`validatingadmissionpolicies,validatingadmissionpolicybindings >/tmp/objects
+		grep gpuhotplug /tmp/objects || true
+		kubectl get --output name --namespace gpuhotplug-system serviceaccounts,secrets`))
+}
