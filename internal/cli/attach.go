@@ -72,7 +72,5 @@ func (a *app) attachCommand() *cobra.Command {
 
 func (a *app) printChange(result api.Result) {
 	a.print(result, attachmentRows(result.Attachments))
-	for _, warning := range result.Warnings {
-		a.notef("warning: %s (%s)", warning.Message, warning.Code)
-	}
+	a.printWarnings(result.Warnings)
 }

@@ -79,6 +79,10 @@ func listAndWatch[T any, P versioned[T]](ctx context.Context, cluster *Cluster, 
 	query.Set("watch", "true")
 	query.Set("allowWatchBookmarks", "true")
 	for version := list.Metadata.ResourceVersion; ; {
+		// The credential may have been replaced, and the one before revoked.
+		if client, _, err = cluster.Connect(ctx); err != nil {
+			return err
+		}
 		query.Set("resourceVersion", version)
 		seconds := watchSeconds + rand.N(watchSeconds)
 		query.Set("timeoutSeconds", strconv.Itoa(seconds))

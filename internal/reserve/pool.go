@@ -128,6 +128,9 @@ func (p *Pool) Release(ctx context.Context, slaves []string) error {
 	var deleting errgroup.Group
 	for _, slave := range slaves {
 		deleting.Go(func() error {
+			if ours, err := p.ours(ctx, client, slave); !ours {
+				return err
+			}
 			// Nothing in the pod needs time to stop, and any grace period would keep its GPUs for that long.
 			err := client.Delete(ctx, slavesPath+kube.Path(slave), metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))})
 			if err == nil || kube.Gone(err, slave) {

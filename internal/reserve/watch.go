@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"net/url"
+	"slices"
 	"sync"
 	"time"
 
@@ -76,8 +77,12 @@ func (p *Pool) Run(ctx context.Context) {
 	kube.Follow(ctx, p.cluster, kube.Collection[corev1.Pod]{
 		Kind: "Pod", Path: slavesPath,
 		Select: func(node string) url.Values { return url.Values{"labelSelector": {nodeKey + "=" + labelValue(node)}} },
-		Listed: p.view.listed, Changed: p.view.update,
-		Broken: func(err error) { p.view.write(err, func(map[string]Slave) {}) },
+		// A long name is shortened in the label, so there the admission policy cannot tell nodes apart.
+		Listed: func(pods []corev1.Pod) {
+			p.view.listed(slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return foreign(&pod, p.cluster.NodeName()) }))
+		},
+		Changed: func(pod *corev1.Pod, gone bool) { p.view.update(pod, gone || foreign(pod, p.cluster.NodeName())) },
+		Broken:  func(err error) { p.view.write(err, func(map[string]Slave) {}) },
 	})
 }
 

@@ -48,7 +48,8 @@ func TestCrun(t *testing.T) {
 func TestDockershim(t *testing.T) {
 	plan{
 		flavour: testnode.Flavour{Cgroup: "v1", Driver: "systemd", Runtime: "dockershim"},
-		shared:  onEveryRuntime(statusNamesDocker, restartedContainerGetsItsGPUsBack, rebuiltLedgerKnowsDockersOwnDevices),
+		shared: onEveryRuntime(statusNamesDocker, restartedContainerGetsItsGPUsBack, rebuiltLedgerKnowsDockersOwnDevices,
+			setupWorksWithoutPolicies, credentialDoesLittleElse),
 	}.run(t)
 }
 
