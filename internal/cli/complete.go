@@ -22,13 +22,13 @@ var plainWord = regexp.MustCompile(`^[\w.,/:-]+(\t|$)`)
 // addCompletion goes by the POD in a command's usage and by the names of its flags, so a new command needs none of its own.
 func (a *app) addCompletion(root *cobra.Command) {
 	offers := map[string]cobra.CompletionFunc{
-		"namespace":    a.completer(typing.namespaces),
-		"container":    a.completer(func(t typing) []string { return t.containers(0) }),
-		"to-container": a.completer(func(t typing) []string { return t.containers(1) }),
-		"gpu":          a.completer(typing.gpus),
-		"id":           a.completer(typing.ids),
-		"idle-policy":  oneOf(string(api.IdleUnheld), string(api.IdleCompute)),
-		"output":       oneOf(outputTable, outputJSON),
+		"namespace":      a.completer(typing.namespaces),
+		"container":      a.completer(func(t typing) []string { return t.containers(t.podCount() - 1) }),
+		"from-container": a.completer(func(t typing) []string { return t.containers(0) }),
+		"gpu":            a.completer(typing.gpus),
+		"id":             a.completer(typing.ids),
+		"idle-policy":    oneOf(string(api.IdleUnheld), string(api.IdleCompute)),
+		"output":         oneOf(outputTable, outputJSON),
 	}
 	for _, cmd := range append([]*cobra.Command{root}, root.Commands()...) {
 		if cmd != root && cmd.ValidArgs == nil {

@@ -27,6 +27,8 @@ func (t typing) namespace() string {
 	return namespace
 }
 
+func (t typing) podCount() int { return strings.Count(t.cmd.Use, "POD") }
+
 // needsGPUs reports whether the nth POD makes sense only as one that has hot-plugged GPUs.
 func (t typing) needsGPUs(n int) bool {
 	return n == 0 && slices.Contains([]string{"detach", "move", "renew", "list"}, t.cmd.Name())
@@ -51,16 +53,16 @@ func (t typing) attachments() []api.Attachment {
 
 // allows reports whether a pod fits the nth POD, or -n while that has not been typed.
 func (t typing) allows(n int, namespace, pod string) bool {
-	if n >= len(t.args) {
+	if n < 0 || n >= len(t.args) {
 		return t.namespace() == "" || t.namespace() == namespace
 	}
-	wantNamespace, wantPod, err := splitPod(t.args[n], t.namespace())
-	return err == nil && cmp.Or(wantNamespace, "default") == namespace && wantPod == pod
+	wantNamespace, wantPod, err := splitPod(t.args[n], "")
+	return err == nil && cmp.Or(wantNamespace, t.namespace(), "default") == namespace && wantPod == pod
 }
 
 func (t typing) pods() (offered []string) {
 	n := len(t.args)
-	if n >= strings.Count(t.cmd.Use, "POD") {
+	if n >= t.podCount() {
 		return nil
 	}
 	for _, c := range t.candidates(n) {
