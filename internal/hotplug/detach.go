@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/progress"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -56,6 +57,7 @@ func (d *detach) run(ctx context.Context) (api.Result, error) {
 		case !d.waiting:
 			return d.answer(d.receipt, d.warnings), nil
 		}
+		progress.Report(ctx, "waiting for the processes that hold the GPUs to end")
 		nudge(d.kick)
 		select {
 		case <-ctx.Done(): // the next round fails to lock

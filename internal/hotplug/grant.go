@@ -11,6 +11,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/progress"
 )
 
 // restore gives attached GPUs to a container that lacks them: a new run of it, or one whose grant or nodes have gone.
@@ -57,6 +58,7 @@ func (p *pass) complete(ctx context.Context, request attachments) error {
 	if slices.ContainsFunc(request, mislabelled) {
 		return p.unlabelled
 	}
+	progress.Report(ctx, "giving the container access")
 	if _, err := p.equip(ctx, request); err != nil {
 		return err
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/progress"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 )
 
@@ -38,6 +39,7 @@ func (h *hand) draw(ctx context.Context, wants attachments) error {
 			break
 		}
 		size := h.podSize(open)
+		progress.Report(ctx, "waiting for the scheduler and the kubelet to admit "+counted(len(open)/size, "slave pod"))
 		drawn, err := h.pass.parts.Pool.Reserve(ctx, h.claim, len(open)/size, size)
 		for _, r := range drawn {
 			if h.slaves = append(h.slaves, r.Slave); err == nil {

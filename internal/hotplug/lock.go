@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/progress"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -15,6 +16,10 @@ import (
 const lockWait = 30 * time.Second
 
 func acquire(ctx context.Context, lock *semaphore.Weighted) error {
+	if ctx.Err() == nil && lock.TryAcquire(1) {
+		return nil
+	}
+	progress.Report(ctx, "waiting for earlier work to finish")
 	bounded, cancel := context.WithTimeout(ctx, lockWait)
 	defer cancel()
 	switch {

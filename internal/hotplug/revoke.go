@@ -8,6 +8,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/progress"
 )
 
 // revoke takes back every gift that no attachment calls for.
@@ -72,6 +73,7 @@ func (p *pass) release(ctx context.Context) error {
 		slaves = union(slaves, []string{a.SlavePod})
 	}
 	if len(slaves) > 0 {
+		progress.Report(ctx, "waiting for "+counted(len(slaves), "slave pod")+" to go")
 		if err := p.parts.Pool.Release(ctx, slaves); err != nil {
 			return err
 		}

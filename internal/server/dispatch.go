@@ -54,7 +54,7 @@ func (s *server) call(ctx context.Context, call handler, params json.RawMessage)
 			err = api.Errorf(api.ErrInternal, "gpuhotplugd hit a bug: report it with the output of `journalctl -u gpuhotplugd`")
 		}
 	}()
-	result, err = call(ctx, params)
+	result, err = call.serve(ctx, params)
 	if ctx.Err() != nil && errors.Is(err, context.Canceled) && api.AsError(err).Kind == api.ErrInternal {
 		err = api.Errorf(api.ErrUnavailable, "gpuhotplugd is stopping, or the caller left: %w", err)
 	}

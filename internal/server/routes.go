@@ -20,6 +20,7 @@ type Service interface {
 	GPUs(context.Context) (api.GPUsResult, error)
 	Status(context.Context) (api.Status, error)
 	Doctor(context.Context, api.DoctorRequest) (api.DoctorResult, error)
+	Containers(context.Context) (api.ContainersResult, error)
 	// Subscribe closes its channel to drop a subscriber that has fallen behind.
 	Subscribe(context.Context, api.SubscribeRequest) (api.Snapshot, <-chan api.Event, error)
 }
@@ -30,7 +31,11 @@ type route struct {
 	audited bool
 }
 
-type handler func(ctx context.Context, params json.RawMessage) (any, error)
+type handler struct {
+	serve func(ctx context.Context, params json.RawMessage) (any, error)
+	// params and result are what rpc.discover describes.
+	params, result reflect.Type
+}
 
 func routes(svc Service) map[string]route {
 	return map[string]route{
@@ -44,13 +49,14 @@ func routes(svc Service) map[string]route {
 		api.MethodStatus: {call: withoutParams(svc.Status)},
 		api.MethodDoctor: {call: withParams(svc.Doctor)},
 
+		api.MethodContainers:     {call: withoutParams(svc.Containers)},
 		api.MethodSubscribe:      {call: withParams(subscribing(svc.Subscribe))},
 		api.MethodReportProgress: {call: withoutParams(reportProgress)},
 	}
 }
 
 func withParams[Request, Result any](method func(context.Context, Request) (Result, error)) handler {
-	return func(ctx context.Context, params json.RawMessage) (any, error) {
+	serve := func(ctx context.Context, params json.RawMessage) (any, error) {
 		var req Request
 		if err := decodeParams(params, &req); err != nil {
 			return nil, err
@@ -59,6 +65,7 @@ func withParams[Request, Result any](method func(context.Context, Request) (Resu
 		fillLists(&result)
 		return result, err
 	}
+	return handler{serve, reflect.TypeFor[Request](), reflect.TypeFor[Result]()}
 }
 
 func withoutParams[Result any](method func(context.Context) (Result, error)) handler {

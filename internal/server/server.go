@@ -59,7 +59,7 @@ func Serve(ctx context.Context, l *Listener, svc Service, log *slog.Logger, opti
 
 func serve(ctx context.Context, l *Listener, svc Service, log *slog.Logger, lim limits, options ...Option) error {
 	s := &server{
-		routes:    routes(svc),
+		routes:    withDiscover(routes(svc)),
 		log:       log,
 		limits:    lim,
 		count:     func(string, error, time.Duration) {},

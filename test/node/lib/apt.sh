@@ -2,7 +2,7 @@
 # What the node takes from the distribution.
 
 # The node's root is an overlay of the machine's, so these have to be installed on the machine.
-system_packages=(ca-certificates dbus iproute2 jq libc6-dev libseccomp-dev openssl pkg-config procps systemd)
+system_packages=(ca-certificates dbus iproute2 jq libc6-dev libseccomp-dev openssl pkg-config procps python3 socat systemd)
 
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
