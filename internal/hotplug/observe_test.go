@@ -1,0 +1,73 @@
+package hotplug
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/chargeback"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+func TestEachEndHasOneChargebackRecordWhereverAFaultStrikes(t *testing.T) {
+	for reason, end := range map[string]func(*daemon, target.Target){
+		"detached": func(d *daemon, c target.Target) {
+			_, _ = d.m.Detach(context.Background(), api.DetachRequest{Namespace: c.Namespace, Pod: c.Pod})
+		},
+		"pod-ended": func(d *daemon, c target.Target) {
+			d.deletePod(c.Pod)
+			d.look()
+		},
+	} {
+		for _, kind := range []faultKind{errorAfter, crashBefore, crashAfter} {
+			calls := 0
+			for struck := true; struck && !t.Failed(); calls++ {
+				synctest.Test(t, func(t *testing.T) {
+					d, dir := newDaemon(labelled{t, fmt.Sprintf("%s, fault %d at call %d", reason, kind, calls)}), t.TempDir()
+					keepBook := func() { d.m.Observe(chargeback.Open(dir, slog.New(slog.DiscardHandler)).Update) }
+					keepBook()
+					c := d.createPod(pod{name: "nb"}).target("main")
+					a := d.attach(c, 1, false)[0]
+					var crashed bool
+					if struck, crashed = d.under(fault{kind: kind, after: calls}, func() { end(d, c) }); crashed {
+						keepBook()
+					}
+					if d.rest(); len(d.list()) > 0 {
+						end(d, c)
+					}
+					text, err := os.ReadFile(filepath.Join(dir, "2000-01.jsonl"))
+					if records := string(text); strings.Count(records, "\n") != 1 || !strings.Contains(records, a.ID) || !strings.Contains(records, reason) {
+						d.t.Fatalf("the records are %q, %v", records, err)
+					}
+				})
+			}
+			if calls < 5 && !t.Failed() {
+				t.Fatalf("only %d calls were struck", calls)
+			}
+		}
+	}
+}
+
+func TestAnObserverSeesStatesThatAreNotInTheLedger(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newDaemon(t)
+		c := d.createPod(pod{name: "nb"}).target("main")
+		d.attach(c, 1, false)
+		var states []api.AttachmentState
+		d.m.Observe(func(list []api.Attachment) { states = slices.Compact(append(states, list[0].State)) })
+		d.stop(c)
+		d.look()
+		d.start(c)
+		d.look()
+		if want := []api.AttachmentState{api.StateAttached, api.StateWaitingForContainer, api.StateAttached}; !slices.Equal(states, want) {
+			t.Errorf("saw %q, want %q", states, want)
+		}
+	})
+}
