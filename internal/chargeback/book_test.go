@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -20,6 +21,13 @@ import (
 const firstMonth = "2000-01.jsonl"
 
 func open(dir string) *Book { return Open(dir, slog.New(slog.DiscardHandler)) }
+
+// keepRunning waits for the book at the end, since it writes to its folder when it stops.
+func keepRunning(t *testing.T, b *Book) {
+	var running sync.WaitGroup
+	t.Cleanup(running.Wait)
+	running.Go(func() { b.Run(t.Context()) })
+}
 
 func attached(id string) api.Attachment {
 	return api.Attachment{
@@ -112,7 +120,7 @@ func TestTheTimeForWhichTheNodeWasDownIsNotBilled(t *testing.T) {
 		dir, a := t.TempDir(), attached("a")
 		b := open(dir)
 		b.Update([]api.Attachment{a})
-		go b.Run(t.Context())
+		keepRunning(t, b)
 		time.Sleep(90 * time.Second)
 		late := attached("late")
 		afterPowerLoss := open(dir)
@@ -138,7 +146,7 @@ func TestARecordThatCannotBeWrittenIsLoggedAndWrittenLater(t *testing.T) {
 		}
 
 		testenv.Must(t, os.Remove(filepath.Join(dir, firstMonth)))
-		go b.Run(t.Context())
+		keepRunning(t, b)
 		time.Sleep(beatInterval + time.Second)
 		synctest.Wait()
 		wantRecords(t, dir, "a 0s detached")
