@@ -138,7 +138,9 @@ func (s *scene) wantCharged(a api.Attachment, reason string) chargeback.Record {
 
 func everyEndHasOneChargebackRecord(s *scene) {
 	detached, evicted, deleted := s.pod("detached"), s.pod("evicted"), s.pod("deleted")
-	a, b, c := s.attach(detached)[0], s.attach(evicted)[0], s.attach(deleted)[0]
+	moved := s.attach(deleted)[0]
+	a := s.ctl("move", deleted.Target(), detached.Target()).Attachments[0]
+	b, c := s.attach(evicted)[0], s.attach(deleted)[0]
 	for _, attachment := range []api.Attachment{a, b, c} {
 		s.awaitSlaveRunning(attachment)
 	}
@@ -157,6 +159,7 @@ func everyEndHasOneChargebackRecord(s *scene) {
 	if again := s.wantCharged(a, "detached"); again != first {
 		s.Errorf("%+v became %+v", first, again)
 	}
+	s.wantCharged(moved, "moved")
 	s.wantCharged(b, "reclaimed")
 	s.wantCharged(c, "pod-ended")
 }
@@ -215,8 +218,7 @@ func metricsAndSubscribersOutliveAKubeletThatMoves(s *scene) {
 			a.ID, a.SlavePod, c.Name, c.Pod, a.GPU.UUID))
 
 	s.Exec("ln", "-s", "/var/lib/kubelet", dir)
-	s.Cleanup(s.awaitUsualPaths)
-	s.restartKubeletWith("--root-dir " + dir)
+	s.restartKubeletWith("/usr/local/bin/kubelet --root-dir " + dir)
 	s.awaitFound("kubelet", "in "+dir)
 	s.awaitAllBut(a)
 	s.detach(c)
