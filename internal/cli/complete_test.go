@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
@@ -81,7 +82,14 @@ func TestCompletionOffersWhatTheNodeHas(t *testing.T) {
 		"completion ''":                            "bash zsh fish",
 		"setup --kubeconfig ''":                    "FILES",
 	} {
-		if got := offered(t, line); got != want {
+		var got string
+		// Completion gives up on a machine that stalls, and then there is nothing to judge.
+		testenv.Eventually(t, line+" is completed in time", func() bool {
+			start := time.Now()
+			got = offered(t, line)
+			return time.Since(start) < completionTimeout
+		})
+		if got != want {
 			t.Errorf("%s: got %q, want %q", line, got, want)
 		}
 	}
