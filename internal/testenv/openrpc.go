@@ -11,7 +11,7 @@ import (
 
 // OpenRPC is the answer to rpc.discover, as a client reads it.
 type OpenRPC struct {
-	Methods []Method
+	Methods       []Method
 	Notifications []Content `json:"x-notifications"`
 	Errors        []struct {
 		Code int
