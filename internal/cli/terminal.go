@@ -25,14 +25,6 @@ func columns(w io.Writer) int {
 // wantsColour follows https://no-color.org.
 func wantsColour(w io.Writer) bool { return os.Getenv("NO_COLOR") == "" && columns(w) > 0 }
 
-// paint makes a word safe for stdout, and gives it the colour of its meaning where that is wanted.
-func (a *app) paint(word string) string {
-	if !wantsColour(a.stdout) {
-		return escape(word)
-	}
-	return coloured(escape(word))
-}
-
 // coloured adds equally many bytes to every word, so a column of them stays aligned.
 func coloured(word string) string {
 	const red, green, yellow, plain = "\x1b[31m", "\x1b[32m", "\x1b[33m", "\x1b[39m"
