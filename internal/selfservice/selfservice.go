@@ -59,9 +59,12 @@ func New(settings config.SelfService, cluster *kube.Cluster, rules Rules, record
 	return s
 }
 
+// On reports whether the settings allow any namespace.
+func (s *Service) On() bool { return s.settings.On() }
+
 // Run serves until ctx ends. It returns at once when self-service is off.
 func (s *Service) Run(ctx context.Context) {
-	if !s.settings.On() {
+	if !s.On() {
 		return
 	}
 	defer s.tasks.Wait()
