@@ -25,6 +25,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+	"github.com/gpuhotplug/gpuhotplug/internal/selfservice"
 )
 
 // node is the daemon's parts, wired together. None of what they connect to has to be there yet.
@@ -40,6 +41,7 @@ type node struct {
 	driver   *gpu.Driver
 	follower *discover.Follower
 	doctor   doctor.Parts
+	tenants  *selfservice.Service
 	// paths are those that runtime and pool were dialled at.
 	paths discover.Paths
 
@@ -76,6 +78,7 @@ func assemble(cfg config.Config, follower *discover.Follower, driver *gpu.Driver
 		Ledger: n.ledger.Ledger, Cluster: n.cluster, Runtime: n.runtime, Pool: n.pool, Driver: n.driver,
 		Devices: host, Processes: host, Files: files, Record: n.record, Uptime: uptime, Log: log,
 	}, bootID)
+	n.tenants = selfservice.New(cfg.SelfService, n.cluster, n.Manager, n.record)
 	n.wireDoctor(cfg, host, log)
 	return n, nil
 }
@@ -91,7 +94,7 @@ func (n *node) start() {
 	n.serving, n.retire = context.WithCancel(context.Background())
 	ctx, cancel := context.WithCancel(context.Background())
 	var tasks sync.WaitGroup
-	for _, task := range []func(context.Context){n.pool.Run, n.recorder.Run, n.doctor.Lookout.Run, n.Run} {
+	for _, task := range []func(context.Context){n.pool.Run, n.recorder.Run, n.doctor.Lookout.Run, n.tenants.Run, n.Run} {
 		tasks.Go(func() { task(ctx) })
 	}
 	n.stop = sync.OnceFunc(func() {

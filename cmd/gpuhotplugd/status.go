@@ -12,14 +12,18 @@ import (
 
 // Status answers the method of that name.
 func (n *node) Status(ctx context.Context) (api.Status, error) {
-	components, ready := health.Components(ctx, []health.Check{
+	checks := []health.Check{
 		{Name: "api-server", Ask: n.askCluster},
 		{Name: "runtime", Ask: n.askRuntime},
 		{Name: "kubelet", Ask: n.askKubelet},
 		{Name: "driver", Ask: func(context.Context) (string, error) { return n.driver.Describe() }},
 		{Name: "cgroups", Ask: func(context.Context) (string, error) { return n.cgroups.String(), nil }},
 		{Name: "ledger", Ask: n.askLedger},
-	})
+	}
+	if n.tenants.On() {
+		checks = append(checks, health.Check{Name: "self-service", Ask: n.tenants.Describe})
+	}
+	components, ready := health.Components(ctx, checks)
 	return api.Status{
 		Version: version.String(), Node: n.cluster.NodeName(), Ready: ready,
 		Attachments: len(n.ledger.View().Attachments), Components: components, Queue: n.Queue(),
