@@ -56,6 +56,8 @@ type exam struct {
 	client    *kube.Client
 	node      *corev1.Node
 	offered   []reserve.Device
+	// empty says that no container runs.
+	empty bool
 }
 
 // Run answers the method doctor. It fails only for a bad request.

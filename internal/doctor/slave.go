@@ -2,10 +2,12 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
@@ -34,7 +36,12 @@ func (e *exam) slavePod(ctx context.Context) findings {
 	if len(e.offered) > 0 {
 		claim.Resource = e.offered[0].Resource
 	}
-	if err := e.Pool.Rehearse(ctx, claim, 1); err != nil {
+	err := e.Pool.Rehearse(ctx, claim, 1)
+	// Some runtimes name their sandbox image only while a pod runs, as one does during every attach.
+	if errors.Is(err, api.ErrUnsupported) && e.empty {
+		err = e.Pool.WithImage("pause").Rehearse(ctx, claim, 1)
+	}
+	if err != nil {
 		return fail(explain(err))
 	}
 	return ok("the API server accepts one in namespace %s, as a dry run", kube.SlaveNamespace)

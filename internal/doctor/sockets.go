@@ -28,7 +28,7 @@ func (e *exam) runtime(ctx context.Context) findings {
 		return fail(explain(err))
 	}
 	// Pods prove it right, since cri_socket is also there for when the kubelet's settings mislead.
-	if len(running) == 0 {
+	if e.empty = len(running) == 0; e.empty {
 		if theirs := e.kubeletsRuntime(); theirs != "" {
 			return fail(version+" at "+socket+" runs no pod, and is not the kubelet's runtime", useRuntime(theirs))
 		}

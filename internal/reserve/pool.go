@@ -88,6 +88,13 @@ func (p *Pool) Rehearse(ctx context.Context, claim Claim, gpus int) error {
 	return p.create(ctx, slavesPath+"?dryRun=All", manifest(claim, gpus, node, image, p.options.CPU))
 }
 
+// WithImage returns a pool whose slave pods have another image, for [Pool.Rehearse].
+func (p *Pool) WithImage(image string) *Pool {
+	options := p.options
+	options.Image = func(context.Context) (string, error) { return image, nil }
+	return NewPool(p.cluster, p.Kubelet, options)
+}
+
 func (p *Pool) prepare(ctx context.Context) (node *corev1.Node, image string, err error) {
 	if node, err = p.cluster.Node(ctx); err != nil {
 		return nil, "", err

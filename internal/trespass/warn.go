@@ -30,7 +30,7 @@ func (l *Lookout) Warnings(attached []api.Attachment) []api.Warning {
 		return nil
 	}
 	findings, err := stall.Do(&l.guard, "warnings", warnLimit, func(ctx context.Context) ([]Finding, error) {
-		seen, lookErr := l.look(ctx, false)
+		seen, lookErr := l.look(ctx, false, takers...)
 		seen = slices.DeleteFunc(seen, func(s sighting) bool { return s.agent || slices.Contains(takers, s.target) })
 		findings, err := l.judge(ctx, seen, gpus)
 		return findings, errors.Join(lookErr, err)
