@@ -13,6 +13,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/cri"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/discover"
+	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
@@ -36,6 +37,7 @@ type Parts struct {
 	Host    *container.Host
 	Lookout *trespass.Lookout
 	Driver  interface {
+		driverfiles.Driver
 		Describe() (string, error)
 		Inventory() ([]device.GPU, error)
 	}
@@ -49,7 +51,8 @@ type Parts struct {
 // exam is one run of the checks.
 type exam struct {
 	Parts
-	req api.DoctorRequest
+	req    api.DoctorRequest
+	finder *driverfiles.Finder
 
 	// Each is set by one check, and may be read by those that need it.
 	inventory []device.GPU
@@ -69,7 +72,7 @@ func Run(ctx context.Context, parts Parts, req api.DoctorRequest) (api.DoctorRes
 		return api.DoctorResult{}, err
 	}
 	req.Namespace = cmp.Or(req.Namespace, corev1.NamespaceDefault)
-	e := &exam{Parts: parts, req: req}
+	e := &exam{Parts: parts, req: req, finder: driverfiles.NewFinder(parts.Driver, parts.Config.DriverFiles, parts.Config.NVMLLibrary)}
 	var checks []api.Check
 	if !parts.Config.Doctor {
 		checks = []api.Check{{Name: "daemon", Status: api.CheckOK, Message: "gpuhotplugd " + version.String() + " answers at " + parts.Config.Socket}}
@@ -84,6 +87,7 @@ func (e *exam) checks() []check {
 		{"ledger", nil, e.ledger},
 		{"driver", nil, e.driver},
 		{"gpus", needs("driver"), e.gpus},
+		{"driver-files", needs("driver"), e.driverFiles},
 		{"runtime", nil, e.runtime},
 		{"kubelet", nil, e.kubelet},
 		{"device-plugin", needs("kubelet"), e.devicePlugin},

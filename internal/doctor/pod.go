@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 // pod tries an attach, as a dry run, on each of the pod's containers.
@@ -47,7 +48,7 @@ func (e *exam) rehearse(ctx context.Context, container string) (found findings) 
 	}
 	found = ok("%s can be given a GPU", who)
 	for _, w := range result.Warnings {
-		found = append(found, warn(explain(api.Errorf(api.ErrUnsupported, "%s", w.Message)))...)
+		found = append(found, relay(w)...)
 	}
 	return found
 }
@@ -69,12 +70,41 @@ func (e *exam) podGPUs(ctx context.Context) (found findings) {
 	if err != nil {
 		return fail(explain(err))
 	}
+	plugged := map[target.Target][]string{}
 	for _, h := range has.ofPod(e.req.Namespace, e.req.Pod, e.inventory) {
+		if h.ID != "" {
+			plugged[h.Target] = append(plugged[h.Target], h.GPU.UUID)
+		}
 		if !slices.ContainsFunc(e.inventory, h.isOf) {
 			found = append(found, fail(fmt.Sprintf("%v, which does not answer the driver", h), checkDriver)...)
 		} else {
 			found = append(found, e.verify(ctx, h).or(ok("%v, and can open it", h))...)
 		}
 	}
+	for t, uuids := range plugged {
+		found = append(found, e.advice(ctx, t, uuids)...)
+	}
 	return found.or(ok("%s/%s has no GPU", e.req.Namespace, e.req.Pod))
+}
+
+// advice says what keeps CUDA from GPUs that the container can open. One that cannot be reached has been reported.
+func (e *exam) advice(ctx context.Context, t target.Target, uuids []string) (found findings) {
+	c, running, _ := e.Runtime.Running(ctx, t)
+	if !running {
+		return nil
+	}
+	if ref, err := e.Host.Locate(c.ID, c.PID); err == nil {
+		for _, w := range e.Host.Files(e.finder.Find).Advice(ref, uuids) {
+			if w.Code != api.WarnRestartCUDA { // by now, those processes may be younger than the attach
+				w.Message = t.String() + ": " + w.Message
+				found = append(found, relay(w)...)
+			}
+		}
+	}
+	return found
+}
+
+// relay makes a finding of one of attach's warnings, which end in their next step as errors do.
+func relay(w api.Warning) findings {
+	return warn(explain(api.Errorf(api.ErrUnsupported, "%s", w.Message)))
 }
