@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
@@ -34,6 +35,32 @@ func TestAFaultAtEveryCall(t *testing.T) {
 			}
 		}
 	}
+	scale := func(count int) func(*daemon, target.Target) func() error {
+		return func(d *daemon, c target.Target) func() error {
+			d.attach(c, 1, false)
+			req := scaleTo(c, count)
+			req.RequestID = "once"
+			return func() error { _, err := d.m.Scale(context.Background(), req); return err }
+		}
+	}
+	move := func(force bool) func(*daemon, target.Target) func() error {
+		return func(d *daemon, to target.Target) func() error {
+			from := d.createPod(pod{name: "giver"}).target("main")
+			held := d.gpu(d.attach(from, 2, force)[0].GPU.UUID)
+			if force {
+				d.hold(from, held, proc{clings: true})
+			}
+			req := moveFrom(from, to)
+			req.Force, req.Grace, req.RequestID = force, span(200*time.Millisecond), "once"
+			return func() error {
+				if d.mayKill[held.UUID] = force; len(d.list()) != 3 || len(d.free()) != 1 {
+					d.t.Fatalf("a GPU has been with the scheduler: %+v", d.list())
+				}
+				_, err := d.m.Move(context.Background(), req)
+				return err
+			}
+		}
+	}
 	recovering := func(event func(*daemon, target.Target)) func(*daemon, target.Target) func() error {
 		return func(d *daemon, c target.Target) func() error {
 			event(d, c)
@@ -44,13 +71,17 @@ func TestAFaultAtEveryCall(t *testing.T) {
 		prepare       func(*daemon, target.Target) func() error
 		before, after int
 	}{
-		"attach":            {attach(false), 1, 3},
-		"attach a gang":     {attach(true), 1, 3},
-		"detach":            {detach(false), 3, 1},
-		"forced detach":     {detach(true), 3, 1},
-		"container restart": {recovering(func(d *daemon, c target.Target) { d.stop(c); d.start(c) }), 1, 1},
-		"lost slave pod":    {recovering(func(d *daemon, _ target.Target) { d.firstDealt = 2; d.forceDelete(d.slaveList()[0]) }), 1, 1},
-		"lost ledger":       {recovering(func(d *daemon, _ target.Target) { d.disk = nil; d.restart() }), 1, 1},
+		"attach":                {attach(false), 1, 3},
+		"attach a gang":         {attach(true), 1, 3},
+		"detach":                {detach(false), 3, 1},
+		"forced detach":         {detach(true), 3, 1},
+		"scale up":              {scale(4), 2, 4},
+		"scale down":            {scale(1), 2, 1},
+		"move":                  {move(false), 1, 3},
+		"forced move of a gang": {move(true), 1, 3},
+		"container restart":     {recovering(func(d *daemon, c target.Target) { d.stop(c); d.start(c) }), 1, 1},
+		"lost slave pod":        {recovering(func(d *daemon, _ target.Target) { d.firstDealt = 2; d.forceDelete(d.slaveList()[0]) }), 1, 1},
+		"lost ledger":           {recovering(func(d *daemon, _ target.Target) { d.disk = nil; d.restart() }), 1, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			for _, kind := range []faultKind{errorBefore, errorAfter, crashBefore, crashAfter} {
@@ -64,14 +95,14 @@ func TestAFaultAtEveryCall(t *testing.T) {
 						struck, _ = d.under(fault{kind: kind, after: calls}, func() { _ = operation() })
 
 						d.rest()
-						if n := len(d.list()); n != tc.before && n != tc.after {
+						if n := len(d.m.counted(c, "")); n != tc.before && n != tc.after {
 							d.t.Fatalf("half done: %d attachments", n)
 						}
 						if err := operation(); err != nil {
 							d.t.Fatalf("the retry failed: %v", err)
 						}
 						d.rest()
-						if n := len(d.list()); n != tc.after || !d.running(c).opens(kept) {
+						if n := len(d.m.counted(c, "")); n != tc.after || !d.running(c).opens(kept) {
 							d.t.Fatalf("after the retry: %d attachments, want %d with %s among them", n, tc.after, kept.UUID)
 						}
 					})

@@ -17,7 +17,7 @@ const crashLoopPoll = 2500 * time.Millisecond
 
 // followContainer finds the container's current run, and lets its GPUs go once its pod has ended.
 func (p *pass) followContainer(ctx context.Context) error {
-	if len(p.mine(ledger.Reserving, ledger.Granting, ledger.Attached)) == 0 && !slices.ContainsFunc(p.mine(ledger.Revoking), mayStay) {
+	if len(p.mine(ledger.Reserving, ledger.Granting, ledger.Attached)) == 0 && !slices.ContainsFunc(p.mine(), mayStay) {
 		return nil
 	}
 	if ref, known := p.ref(); known {
@@ -59,7 +59,9 @@ func (p *pass) dismissIfEnded(ctx context.Context, staying attachments) error {
 }
 
 // mayStay reports whether a holder would get a leaving attachment back.
-func mayStay(a ledger.Attachment) bool { return a.Leave.OnBusy == ledger.Refuse }
+func mayStay(a ledger.Attachment) bool {
+	return a.Phase == ledger.Revoking && a.Leave.OnBusy == ledger.Refuse
+}
 
 // locate asks the runtime for the running container, and makes it the one that the ledger knows.
 func (p *pass) locate(ctx context.Context) (cri.Container, bool, error) {

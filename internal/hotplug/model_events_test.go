@@ -12,7 +12,7 @@ import (
 // drawEvent picks something that can happen at any moment, also between two steps of a request.
 func (m *model) drawEvent(t *rapid.T) func() {
 	to, g := m.drawTarget(t), m.gpus[rapid.IntRange(0, len(m.gpus)-1).Draw(t, "gpu")]
-	holder := rapid.SampledFrom([]proc{{}, {}, {clings: true}, {immortal: true}, {beside: true}}).Draw(t, "holder")
+	holder := rapid.SampledFrom([]proc{{}, {}, {clings: true}, {immortal: true}, {beside: true}, {computesOn: m.gpus[0].UUID}}).Draw(t, "holder")
 	onSlave := func(do func(*slave)) func() {
 		return func() {
 			if s := m.slaveOf(g); s != nil {

@@ -32,7 +32,7 @@ func TestModel(t *testing.T) {
 	}
 	rapid.Check(t, func(t *rapid.T) {
 		rapid.SyncTest(t, func(t *rapid.T) {
-			m := &model{daemon: newDaemon(t), owed: map[string]target.Target{}}
+			m := &model{daemon: newDaemon(t), owed: map[string]target.Target{}, owedUntil: map[string]time.Time{}}
 			m.oldKubelet = rapid.IntRange(0, 7).Draw(t, "kubelet") == 7
 			m.pouncing = rapid.Bool().Draw(t, "pouncing")
 			m.createPod(pod{name: "a", containers: []string{"main", "side"}})
@@ -44,6 +44,7 @@ func TestModel(t *testing.T) {
 			m.createPod(unconfined)
 			t.Repeat(map[string]func(*rapid.T){
 				"attach": m.randomAttach, "attach again": m.randomAttach, "detach": m.randomDetach,
+				"scale": m.randomScale, "move": m.randomMove, "move again": m.randomMove, "renew": m.randomRenew, "wish": m.randomWish,
 				"event": func(t *rapid.T) { m.drawEvent(t)() }, "another event": func(t *rapid.T) { m.drawEvent(t)() },
 				"look":   func(t *rapid.T) { m.under(m.drawFault(t), m.look) },
 				"outage": m.outage, "restart": m.randomRestart, "rest": func(*rapid.T) { m.restAndCheck() },
@@ -60,6 +61,8 @@ type model struct {
 	*daemon
 	// owed has the GPUs that were acknowledged, and that nothing has had cause to take away since.
 	owed map[string]target.Target
+	// owedUntil is when the lease of each ends, if it has one.
+	owedUntil map[string]time.Time
 }
 
 func (m *model) drawTarget(t *rapid.T) target.Target {
@@ -88,6 +91,7 @@ func (m *model) randomAttach(t *rapid.T) {
 	if rapid.IntRange(0, 3).Draw(t, "by name") == 3 {
 		req.Count, req.GPUs = nil, uuids(rapid.Permutation(m.gpus).Draw(t, "gpus")[:count])
 	}
+	drawLoan(t, &req)
 	req.RequestID = fmt.Sprint("attach-", m.next())
 	var result api.Result
 	var err error
@@ -119,7 +123,7 @@ func (m *model) randomAttach(t *rapid.T) {
 			if req.GPUs != nil && !slices.Contains(req.GPUs, a.GPU.UUID) {
 				t.Fatalf("asked for %v, and got %s", req.GPUs, a.GPU.UUID)
 			}
-			m.owed[a.GPU.UUID] = to
+			m.promise(a, to)
 		}
 	}
 }
@@ -204,7 +208,7 @@ func (m *model) restAndCheck() {
 	m.rest()
 	for uuid, owner := range m.owed {
 		p := m.pods[owner.Pod]
-		if p == nil || p.uid != owner.PodUID || p.finished {
+		if until := m.owedUntil[uuid]; p == nil || p.uid != owner.PodUID || p.finished || !until.IsZero() && !time.Now().Before(until) {
 			delete(m.owed, uuid)
 		} else if !slices.ContainsFunc(m.m.all(), func(a ledger.Attachment) bool {
 			return a.GPU.UUID == uuid && a.Target == owner && a.Phase == ledger.Attached
@@ -217,12 +221,17 @@ func (m *model) restAndCheck() {
 // emptyNode checks that whatever has happened, every GPU can be had back.
 func (m *model) emptyNode() {
 	m.procs, m.pouncing = nil, false
+	m.look() // an undone move keeps its source until the holders have gone
+	m.look()
+	for _, pod := range m.m.Wished() {
+		m.done(m.m.Fulfil(context.Background(), target.Wish{Target: pod}))
+	}
 	if _, err := m.m.Detach(context.Background(), api.DetachRequest{All: true}); err != nil {
 		m.t.Fatalf("detach all: %v", err)
 	}
 	time.Sleep(receiptAge)
 	m.rest()
-	if state := m.stored(); len(m.slaves)+len(state.Attachments)+len(state.Grants)+len(state.Receipts)+len(m.m.notes)+len(m.m.containers.locks)+len(m.m.requests.locks) > 0 {
+	if state := m.stored(); len(m.slaves)+len(state.Attachments)+len(state.Grants)+len(state.Receipts)+len(state.Queue)+len(state.Wishes)+len(m.m.queue.waiters)+len(m.m.notes)+len(m.m.containers.locks)+len(m.m.requests.locks) > 0 {
 		m.t.Fatalf("an empty node still has %d slave pods, notes %v and the ledger %+v", len(m.slaves), m.m.notes, state)
 	}
 }

@@ -111,6 +111,7 @@ func (w *world) checkAttachment(a ledger.Attachment) {
 	s := w.slaveOf(a.GPU)
 	switch {
 	case a.Phase == ledger.Releasing && a.Gang != "" && s != nil: // waits for the rest of its gang
+	case moving(a) && attachments(w.stored().Attachments).inherit(a) && len(w.users(a.GPU)) > 0: // waits for its heir's holder
 	case a.Phase == ledger.Revoking && len(w.users(a.GPU)) > 0: // waits for a holder
 	case a.Phase != ledger.Attached:
 		w.t.Fatalf("%s is stuck in phase %s", a.GPU.UUID, a.Phase)

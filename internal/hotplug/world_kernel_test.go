@@ -176,7 +176,7 @@ func (w *world) Holders(ref container.Ref, gpus []container.Sought) ([]api.Proce
 			return api.Errorf(api.ErrUnavailable, "the pod is too large")
 		}
 		for _, p := range w.holding(ref, gpus) {
-			holders = append(holders, api.Process{PID: p.pid, Command: "python", GPU: p.gpu.UUID, Foreign: p.beside || p.run.ref != ref})
+			holders = append(holders, api.Process{PID: p.pid, ContainerPID: p.pid, Command: "python", GPU: p.gpu.UUID, Foreign: p.beside || p.run.ref != ref})
 		}
 		return nil
 	})
@@ -189,7 +189,7 @@ func (w *world) Holders(ref container.Ref, gpus []container.Sought) ([]api.Proce
 func (w *world) Signal(ref container.Ref, gpus []container.Sought, sig syscall.Signal) error {
 	return w.call(kernel, func() error {
 		for _, p := range where(w.holding(ref, gpus), func(p *proc) bool { return !p.beside && p.run.ref == ref }) {
-			if !w.mayKill[p.gpu.UUID] {
+			if !w.mayKill[p.gpu.UUID] && !w.due(p) {
 				w.t.Fatalf("process %d got %v, though nobody forced, evicted or took %s", p.pid, sig, p.gpu.UUID)
 			}
 			if sig == syscall.SIGTERM {

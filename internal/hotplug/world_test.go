@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -54,8 +55,9 @@ type world struct {
 	// computed is when each GPU last computed. unmetered says that the driver has no utilisation.
 	computed  map[string]time.Time
 	unmetered bool
-	// booted is by the wall clock, so moving it is a step of that clock.
+	// step is how far the wall clock has been set forward since booted.
 	booted time.Time
+	step   atomic.Int64
 
 	disk   []byte
 	boot   int
@@ -139,7 +141,7 @@ func newWorld(t failer) *world {
 	return w
 }
 
-func (w *world) uptime() time.Duration { return time.Since(w.booted) }
+func (w *world) uptime() time.Duration { return time.Since(w.booted) - time.Duration(w.step.Load()) }
 
 func (w *world) next() int {
 	w.serial++

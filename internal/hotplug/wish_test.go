@@ -1,0 +1,89 @@
+package hotplug
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
+)
+
+func (s scene) wish(t *testing.T, c target.Target, count int, id string) *call {
+	wish := target.Wish{Target: c, Count: count, RequestID: id, Terms: target.Terms{TTL: *span(time.Hour)}, NamespaceLimit: 3, Patience: time.Minute}
+	return inBackground(t, func(ctx context.Context) (api.Result, error) { return s.m.Fulfil(ctx, wish) })
+}
+
+func TestAWish(t *testing.T) {
+	running(t, "counts what was attached by hand, and never returns it", func(t *testing.T, s scene) {
+		if got := s.wish(t, s.c, 2, "").result.Attachments; len(got) != 1 || got[0].Source != api.SourceAnnotation {
+			t.Fatalf("got %+v", got)
+		}
+		s.wish(t, s.c, 0, "")
+		s.expect("only the operator's stays", func() bool { return s.has(1)() && s.open() && len(s.m.Wished()) == 0 })
+	})
+	running(t, "is served once for a count and a request ID", func(t *testing.T, s scene) {
+		s.wish(t, s.c, 2, "")
+		s.wait(50 * time.Minute)
+		s.expect("another ID renews", s.wish(t, s.c, 2, "1").served)
+		s.wait(59 * time.Minute)
+		s.expect("it has been renewed", s.has(2))
+		s.wait(2 * time.Minute)
+		s.wish(t, s.c, 2, "1")
+		s.expect("what the lease took stays away", s.has(1))
+		s.wish(t, s.c, 2, "2")
+		s.expect("another ID asks again", s.has(2))
+	})
+	running(t, "does not make up for what is taken while it waits", func(t *testing.T, s scene) {
+		s.happens(func() { s.createPod(pod{name: "job", own: s.gpus[1:]}) })
+		c := s.wish(t, s.c, 2, "")
+		s.done(s.m.Detach(t.Context(), api.DetachRequest{All: true}))
+		s.endJob("job")
+		s.expect("it gets the one that it lacked", func() bool { return c.served() && s.has(1)() })
+	})
+	running(t, "follows its container", func(t *testing.T, s scene) {
+		var two *pod
+		s.happens(func() { two = s.createPod(pod{name: "two", containers: []string{"main", "side"}}) })
+		s.wish(t, two.target("main"), 1, "")
+		s.wish(t, two.target("side"), 1, "1")
+		s.expect("the pod has one", func() bool {
+			return len(s.m.counted(two.target("main"), "")) == 0 && len(s.m.counted(two.target("side"), "")) == 1
+		})
+	})
+	running(t, "waits for its namespace's limit, and holds nobody up", func(t *testing.T, s scene) {
+		c := s.wish(t, s.newPod("b"), 3, "")
+		if q := s.m.Queue(); !c.waits() || q[0].Blocking || !strings.Contains(q[0].Reason, "may have 3") {
+			t.Fatalf("the queue is %+v", q)
+		}
+		s.attach(s.c, 1, false)
+		s.done(s.m.Detach(t.Context(), api.DetachRequest{All: true}))
+		s.wait(time.Second)
+		s.expect("it is served", c.served)
+	})
+	full(t, "blocks for a time, and names no other tenant", func(t *testing.T, s scene) {
+		large, small := s.wish(t, s.newPod("large"), 2, ""), s.queueUp(t, "small", 1)
+		s.endJob("job1")
+		s.wait(58 * time.Second)
+		s.expect("both wait", func() bool { return small.waits() && !strings.Contains(s.m.Queue()[0].Reason, "job") })
+		s.wait(2 * time.Second)
+		s.expect("it is passed, and waits on", func() bool { return small.served() && large.waits() })
+	})
+}
+
+func TestAWishIsRememberedUntilAReboot(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := scene{daemon: newDaemon(t)}
+		s.c = s.newPod("nb")
+		s.wish(t, s.c, 1, "")
+		s.done(s.m.Detach(t.Context(), api.DetachRequest{All: true}))
+		s.restart()
+		s.wish(t, s.c, 1, "")
+		s.expect("a restart brings nothing back", s.empty)
+		s.reboot()
+		s.restart()
+		s.wish(t, s.c, 1, "")
+		s.expect("a reboot does", s.has(1))
+	})
+}
