@@ -69,6 +69,10 @@ type run struct {
 
 func (r *run) play(duration time.Duration) {
 	start := time.Now()
+	r.node.Exec("gpuhotplugctl", "setup", "--kubeconfig", testnode.AdminKubeconfig, "--self-service")
+	r.node.WriteFile("/etc/gpuhotplug/config.toml", "[self_service]\nnamespaces = ['default']\ndefault_ttl = '10s'\nqueue_patience = '2s'\n")
+	r.node.Exec("systemctl", "restart", testnode.Daemon)
+	r.node.AwaitReady()
 	for _, name := range notebooks() {
 		r.node.RunPod(notebook(name))
 	}
@@ -94,10 +98,14 @@ func (r *run) play(duration time.Duration) {
 	actors.Wait()
 
 	r.rest()
-	r.node.Exec("gpuhotplugctl", "detach", "--all", "--force", "--grace", "0s")
-	if s := r.rest(); len(s.books)+len(s.opens)+len(s.holds) > 0 {
-		r.Errorf("an emptied node still has %+v", s)
-	}
+	r.node.Exec("kubectl", "annotate", "pods", "--all", "gpuhotplug.io/gpus-")
+	r.node.Await("the node can be emptied", func() error { // a wish may be served before the daemon hears that it has gone
+		answer := r.node.Ctl("detach", "--all", "--force", "--grace", "0s")
+		if s := r.rest(); answer.Exit != 0 || len(s.books)+len(s.opens)+len(s.holds) > 0 {
+			return fmt.Errorf("after %v it has %+v", answer, s)
+		}
+		return nil
+	})
 	if crash := regexp.MustCompile(`(?m)^.*(panic|fatal error).*$`).FindString(r.node.Journal(start)); crash != "" {
 		r.Errorf("the daemon crashed: %s", crash)
 	}

@@ -2,6 +2,7 @@ package chaos
 
 import (
 	"bufio"
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -9,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/test/testnode"
 )
@@ -19,6 +21,8 @@ type snapshot struct {
 	opens, holds map[string][]string
 	// books has, for each GPU's UUID, the pods that the kubelet has given it to.
 	books map[string][]string
+	// targets has the notebook that each slave pod's label names, if the API server said so in time.
+	targets map[string]string
 }
 
 // checker takes snapshots, one at a time.
@@ -77,7 +81,27 @@ func (c *checker) take() (snapshot, error) {
 	}
 	var err error
 	s.books, err = c.node.Allocations()
+	s.targets = c.targets()
 	return s, errors.Join(err, stdin.Close(), cmd.Wait())
+}
+
+// targets gives up soon, since the daemon stands still meanwhile and the API server may hang.
+func (c *checker) targets() map[string]string {
+	answer := make(chan map[string]string, 1)
+	go func() {
+		pods, _ := c.node.Pods(testnode.SlaveNamespace)
+		targets := map[string]string{}
+		for _, pod := range pods {
+			targets[pod.Name] = pod.Labels["gpuhotplug.io/target-pod"]
+		}
+		answer <- targets
+	}()
+	select {
+	case targets := <-answer:
+		return targets
+	case <-time.After(300 * time.Millisecond):
+		return nil
+	}
 }
 
 func (s snapshot) users(gpu int) []string {
@@ -86,12 +110,14 @@ func (s snapshot) users(gpu int) []string {
 	return slices.Compact(users)
 }
 
+// unknown is the target of a slave pod whose label could not be read.
+const unknown = "an unknown pod"
+
 // reservedFor returns the notebook whose slave pod has the GPU, or "".
 func (s snapshot) reservedFor(gpu int) string {
 	for _, pod := range s.books[uuid(gpu)] {
 		if name, isSlave := strings.CutPrefix(pod, testnode.SlaveNamespace+"/"); isSlave {
-			notebook, _, _ := strings.Cut(name, "-gpu-")
-			return notebook
+			return cmp.Or(s.targets[name], unknown)
 		}
 	}
 	return ""
@@ -99,7 +125,8 @@ func (s snapshot) reservedFor(gpu int) string {
 
 // covered reports whether nobody has the GPU without a reservation.
 func (s snapshot) covered(gpu int) bool {
-	return !slices.ContainsFunc(s.users(gpu), func(user string) bool { return user != s.reservedFor(gpu) })
+	owner := s.reservedFor(gpu)
+	return owner == unknown || !slices.ContainsFunc(s.users(gpu), func(user string) bool { return user != owner })
 }
 
 // leaks fails for a reservation that nobody uses, and for control devices that came or stayed without a GPU.

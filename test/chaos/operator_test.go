@@ -11,16 +11,28 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 )
 
-// operate attaches, detaches and uses GPUs at random until ctx ends.
+// operate asks for, returns, moves and uses GPUs at random until ctx ends.
 func (r *run) operate(ctx context.Context, random *rand.Rand) {
 	for pause(ctx, random, 400*time.Millisecond) {
 		r.operating.RLock()
 		pod := pick(random, notebooks())
-		switch roll := random.IntN(10); {
+		force := []string{"--force", "--grace=500ms"}
+		ask := func(args []string, flags ...[]string) { r.ctl(append(args, pick(random, flags)...)) }
+		switch roll := random.IntN(16); {
 		case roll < 4:
-			r.ctl(append([]string{"attach", pod}, pick(random, [][]string{nil, nil, {"--count=2"}, {"--count=2", "--gang"}, {"--count=3"}})...))
+			ask([]string{"attach", pod}, nil, nil, []string{"--count=2"}, []string{"--count=2", "--gang"}, []string{"--count=3"}, []string{"--wait=2s"})
+		case roll < 5:
+			ask([]string{"attach", pod}, []string{"--ttl=3s"}, []string{"--idle=2s"}, []string{"--idle=2s", "--idle-policy=compute"})
 		case roll < 8:
-			r.ctl(append([]string{"detach", pod}, pick(random, [][]string{nil, {"--gpu", strconv.Itoa(random.IntN(gpus))}, {"--force", "--grace=500ms"}})...))
+			ask([]string{"detach", pod}, nil, []string{"--gpu", strconv.Itoa(random.IntN(gpus))}, force)
+		case roll < 9:
+			ask([]string{"scale", pod, "--count", strconv.Itoa(random.IntN(3))}, nil, force, []string{"--wait=2s"})
+		case roll < 11:
+			ask([]string{"move", pod, pick(random, notebooks())}, nil, force)
+		case roll < 12:
+			r.ctl([]string{"renew", pod, "--ttl=5s"})
+		case roll < 13:
+			r.annotate(pod, pick(random, []string{"-", "=1", "=2"}))
 		default:
 			r.hold(pod, pick(random, []string{"hold", "cling"}))
 		}
@@ -36,9 +48,16 @@ func (r *run) ctl(args []string) {
 	}
 	r.count(args[0] + ": " + string(answer.Error.Kind))
 	// The fault that removes device nodes can strike in the middle of an attach.
-	nodeRemoved := answer.Error.Kind == api.ErrUnsupported && strings.HasPrefix(answer.Error.Message, "/dev/nvidia")
+	nodeRemoved := answer.Error.Kind == api.ErrUnsupported && strings.HasPrefix(strings.TrimPrefix(answer.Error.Message, "nothing was moved: "), "/dev/nvidia")
 	if !nodeRemoved && !slices.Contains([]api.Kind{api.ErrInvalid, api.ErrNotFound, api.ErrInsufficient, api.ErrBusy, api.ErrUnavailable}, answer.Error.Kind) {
 		r.Errorf("%q: %v", args, answer.Output)
+	}
+}
+
+// annotate sets or removes a pod's wish, if the pod and the API server are there.
+func (r *run) annotate(pod, change string) {
+	if r.node.Try("kubectl", "annotate", "--request-timeout=2s", "--overwrite", "pod", pod, "gpuhotplug.io/gpus"+change).Exit == 0 {
+		r.count("annotations changed")
 	}
 }
 
