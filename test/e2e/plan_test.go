@@ -54,6 +54,7 @@ type stage struct {
 }
 
 func (p plan) run(t *testing.T) {
+	t.Parallel()
 	p.flavour.GPUs = free + 1
 	st := &stage{journalRead: time.Now(), node: testnode.Boot(t, p.flavour)}
 	s := &scene{T: t, Node: st.node, stage: st}
