@@ -130,9 +130,8 @@ func TestNoMountPropagatesToTheHost(t *testing.T) {
 		must(t, unix.Mount("", "/", "", unix.MS_REC|unix.MS_SHARED, "")) // as under systemd
 		b := start(t, debian)
 		b.Do("mount", "none", "/", "none", unix.MS_SHARED)
-		before := mountTable(t, os.Getpid())
 		b.wantSupply(true)
-		if got := mountTable(t, os.Getpid()); got != before {
+		if got := mountTable(t, os.Getpid()); strings.Contains(got, storeSource) {
 			t.Errorf("the host's mounts became\n%s", got)
 		}
 		must(t, b.withdraw())

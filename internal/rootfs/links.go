@@ -3,8 +3,10 @@ package rootfs
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/cyphar/filepath-securejoin/pathrs-lite"
@@ -17,28 +19,30 @@ type link struct {
 	name, target string
 }
 
-// eachLink opens each folder once. One that open returns nil for is passed over.
-func (x *index) eachLink(open func(folder string) (*os.File, error), visit func(link) error) error {
+// eachLink opens each folder once, and passes over one that open returns nil for.
+// A link that fails does not keep the others from being made or removed.
+func (x *index) eachLink(open func(folder string) (*os.File, error), visit func(link) error) (first error) {
 	folders := map[string]*os.File{}
-	for name, file := range x.Links {
-		dir, seen := folders[path.Dir(name)]
+	for _, name := range slices.Sorted(maps.Keys(x.Links)) {
+		folder := path.Dir(name)
+		dir, seen := folders[folder]
 		if !seen {
 			var err error
-			if dir, err = open(path.Dir(name)); err != nil {
-				return fmt.Errorf("open %.200q: %w", path.Dir(name), withoutPath(err))
+			if dir, err = open(folder); err != nil && first == nil {
+				first = fmt.Errorf("open %.200q: %w", folder, withoutPath(err))
 			}
-			if folders[path.Dir(name)] = dir; dir != nil {
+			if folders[folder] = dir; dir != nil {
 				defer dir.Close()
 			}
 		}
 		if dir == nil {
 			continue
 		}
-		if err := visit(link{folder: int(dir.Fd()), name: path.Base(name), target: store + "/" + file}); err != nil {
-			return fmt.Errorf("link %.200q: %w", name, err)
+		if err := visit(link{folder: int(dir.Fd()), name: path.Base(name), target: store + "/" + x.Links[name]}); err != nil && first == nil {
+			first = fmt.Errorf("link %.200q: %w", name, err)
 		}
 	}
-	return nil
+	return first
 }
 
 // withoutPath drops the text of an error, in which paths that the container chose stand unquoted.
