@@ -160,3 +160,9 @@ func (r *Root) checkPlace() error {
 	}
 	return nil
 }
+
+// hasBareMountPoint reports whether a crash or a failure has left the store's folder, with nothing in it or on it.
+func (r *Root) hasBareMountPoint() bool {
+	var stat unix.Stat_t
+	return r.checkPlace() == nil && unix.Fstatat(int(r.dir.Fd()), storeName, &stat, unix.AT_SYMLINK_NOFOLLOW) == nil
+}

@@ -8,8 +8,6 @@ import (
 	"path"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
 )
 
@@ -45,11 +43,10 @@ func (r *Root) Withdraw(ctx context.Context) error {
 		if slices.ContainsFunc(r.mounts, isStore) {
 			return errors.New(store + " was moved or covered")
 		}
-		var stat unix.Stat_t
-		if r.checkPlace() != nil || unix.Fstatat(int(r.dir.Fd()), storeName, &stat, unix.AT_SYMLINK_NOFOLLOW) != nil {
-			return nil //nolint:nilerr // nothing is there, or something of the container's
+		if !r.hasBareMountPoint() {
+			return nil
 		}
-		present = &index{} // a crash has left the empty folder
+		present = &index{}
 	}
 	err := r.change(ctx, func(layer *os.File) error { return errors.Join(present.unlink(layer), removeStore(layer)) })
 	return errors.Join(err, r.readMounts())
