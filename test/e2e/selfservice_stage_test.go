@@ -1,0 +1,148 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+func TestSelfService(t *testing.T) {
+	plan{
+		shared: []scenario{
+			selfServiceNamesThePermissionItLacks,
+			annotationScalesBesideAnOperator,
+			annotationInAManifestOutlastsBadValues,
+			annotationWaitsForHolders,
+			takenBackGPUWaitsForANewRequestID,
+			bigAnnotationStopsBlocking,
+			namespaceAtItsCapWaits,
+			otherContainerAddsNoGPUs,
+			unlabelledNamespaceMayOnlyReturn,
+			annotationGoesWhileTheDaemonIsDown,
+			hubAsksForItsUser,
+			dayInSmall,
+		},
+		alone: []scenario{annotationIsServedAgainAfterAReboot},
+	}.run(t)
+}
+
+const selfServiceConfig = `[self_service]
+namespaces = ["ml", "jhub"]
+namespace_selector = "team=research"
+max_gpus_per_namespace_per_node = 3
+queue_patience = "2s"
+`
+
+func (s *scene) selfServiceIsConfigured() bool {
+	text, _ := os.ReadFile(s.Path(packagedConfig)) // it is optional
+	return string(text) == selfServiceConfig
+}
+
+func (s *scene) configureSelfService() {
+	s.WriteFile(packagedConfig, selfServiceConfig)
+	s.Exec("systemctl", "restart", testnode.Daemon)
+}
+
+func (s *scene) permitSelfService() {
+	s.Exec("gpuhotplugctl", "setup", "--kubeconfig", testnode.AdminKubeconfig, "--self-service")
+	s.AwaitReady()
+}
+
+// tenant turns self-service on, for good, and returns what puts a pod into a namespace that then exists.
+func (s *scene) tenant(namespace string) func(*corev1.Pod) {
+	s.Helper()
+	if !s.selfServiceIsConfigured() {
+		s.configureSelfService()
+		s.permitSelfService()
+	}
+	path := "/api/v1/namespaces/" + namespace
+	if errors.Is(s.API(http.MethodGet, path, nil, nil), testnode.ErrNotFound) {
+		s.must(s.API(http.MethodPost, "/api/v1/namespaces", map[string]any{"metadata": map[string]string{"name": namespace}}, nil))
+	}
+	s.Await(namespace+" can have pods", func() error { return s.API(http.MethodGet, path+"/serviceaccounts/default", nil, nil) })
+	return func(pod *corev1.Pod) { pod.Namespace = namespace }
+}
+
+// asking takes annotations as KEY=VALUE, without their prefix.
+func asking(annotations ...string) func(*corev1.Pod) {
+	return func(pod *corev1.Pod) {
+		pod.Annotations = map[string]string{}
+		for _, annotation := range annotations {
+			key, value, _ := strings.Cut(annotation, "=")
+			pod.Annotations["gpuhotplug.io/"+key] = value
+		}
+	}
+}
+
+// ask changes annotations. KEY alone removes one.
+func (s *scene) ask(c testnode.Container, annotations ...string) {
+	s.Helper()
+	patch := map[string]*string{}
+	for _, annotation := range annotations {
+		key, value, set := strings.Cut(annotation, "=")
+		if patch["gpuhotplug.io/"+key] = nil; set {
+			patch["gpuhotplug.io/"+key] = &value
+		}
+	}
+	s.must(s.API(http.MethodPatch, testnode.PodPath(c.Namespace, c.Pod), map[string]any{"metadata": map[string]any{"annotations": patch}}, nil))
+}
+
+// awaitGPUCount waits until the container has that many hot-plugged GPUs, and can open just those.
+func (s *scene) awaitGPUCount(c testnode.Container, want int) (got []api.Attachment) {
+	s.Helper()
+	s.Await(fmt.Sprintf("%s/%s has %d GPUs", c.Pod, c.Name, want), func() (err error) {
+		if got, err = s.list(); err != nil {
+			return err
+		}
+		got = slices.DeleteFunc(got, func(a api.Attachment) bool { return a.PodUID != c.PodUID || a.Container != c.Name })
+		if len(got) != want || slices.ContainsFunc(got, func(a api.Attachment) bool { return a.State != api.StateAttached }) {
+			return fmt.Errorf("got %+v", got)
+		}
+		return s.access(c, got...)
+	})
+	return got
+}
+
+// giveBack takes the annotation off these pods, and waits until nothing is attached.
+func (s *scene) giveBack(containers ...testnode.Container) {
+	s.Helper()
+	for _, c := range containers {
+		s.ask(c, "gpus")
+	}
+	s.awaitAllFree()
+}
+
+// awaitAskers waits until the queue has just these pods, in this order.
+func (s *scene) awaitAskers(want ...testnode.Container) (queue []api.Waiter) {
+	s.Helper()
+	s.Await(fmt.Sprintf("%d pods are in the queue", len(want)), func() error {
+		queue = s.status().Queue
+		if !slices.EqualFunc(queue, want, func(w api.Waiter, c testnode.Container) bool {
+			return w.Pod == c.Pod && w.Source == api.SourceAnnotation
+		}) {
+			return fmt.Errorf("got %+v", queue)
+		}
+		return nil
+	})
+	return queue
+}
+
+// toldTo returns the messages of a pod's Events that have a reason.
+func (s *scene) toldTo(c testnode.Container, reason string) (messages []string) {
+	s.Helper()
+	var events corev1.EventList
+	s.must(s.API(http.MethodGet, fmt.Sprintf("/api/v1/namespaces/%s/events?fieldSelector=involvedObject.uid=%s,reason=%s", c.Namespace, c.PodUID, reason), nil, &events))
+	for _, e := range events.Items {
+		messages = append(messages, e.Message)
+	}
+	return messages
+}
