@@ -76,6 +76,7 @@ func (w *worker) fulfil(ctx context.Context, wish target.Wish) (api.Result, erro
 		w.mu.Lock()
 		w.removed = false
 		w.mu.Unlock()
+		w.served = target.Wish{}
 		if wish.Count == 0 {
 			return result, err
 		}

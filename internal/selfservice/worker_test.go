@@ -145,11 +145,14 @@ func TestPuttingTheAnnotationBackAsksAnewHoweverQuickly(t *testing.T) {
 			w.put(newPod("ml/a", "gpus=1", fmt.Sprint("request-id=", callBurst-i)))
 		}
 		w.take(&w.calls)
+		w.answerWith(api.Result{}, nil)
+		w.change(func() { w.attached = []api.Attachment{{PodUID: "uid-a", Container: "main", Source: api.SourceSocket}} })
 		w.put(newPod("ml/a"))
 		w.put(newPod("ml/a", "gpus=1", "request-id=1"))
 		w.wantCalls()
 		time.Sleep(time.Minute)
 		w.wantCalls("uid-a=0", "uid-a=1")
+		w.wantEvents("from an operator")
 	})
 }
 
