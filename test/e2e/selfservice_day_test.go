@@ -48,7 +48,7 @@ func dayInSmall(s *scene) {
 	h := s.hold(sleeper, "hold", slept)
 	for i, terms := range [][]string{{"ttl=3s"}, {"idle=2s"}, {"ttl=4s", "idle=2s"}, {"idle=2s"}} {
 		s.ask(notebooks[2+i], append(terms, "gpus=1")...)
-		s.awaitAskers(notebooks[2 : 3+i]...)
+		s.awaitQueue(notebooks[2 : 3+i]...)
 	}
 	seen.look(s, everyone)
 	s.ask(sleeper, "request-id=evening", "ttl=5s", "idle=1s") // which its holder keeps from being idle
@@ -80,7 +80,7 @@ func dayInSmall(s *scene) {
 
 	s.wantEnded(h)
 	s.awaitEvent(sleeper, "GPULeaseEnded", "")
-	s.awaitAskers()
+	s.awaitQueue()
 	owned := map[string]int{}
 	for _, owners := range seen {
 		owned[owners[len(owners)-1]]++

@@ -10,10 +10,10 @@ func bigAnnotationStopsBlocking(s *scene) {
 	ml := s.tenant("ml")
 	job := s.pod("job", testnode.WithGPUs(free-1))
 	big, small := s.pod("big", ml, asking("gpus=2")), s.pod("small", ml)
-	s.awaitAskers(big)
+	s.awaitQueue(big)
 	s.ask(small, "gpus=1")
 	s.awaitGPUCount(small, 1)
-	if w := s.awaitAskers(big)[0]; w.Blocking {
+	if w := s.awaitQueue(big)[0]; w.Blocking {
 		s.Errorf("it was passed while it was blocking: %+v", w)
 	}
 	s.awaitEvent(big, "GPURequestWaiting", "place 1")
@@ -32,7 +32,7 @@ func namespaceAtItsCapWaits(s *scene) {
 	s.awaitGPUCount(first, 2)
 	second := s.pod("second", ml, asking("gpus=2"))
 	s.awaitEvent(second, "GPURequestWaiting", "namespace")
-	if w := s.awaitAskers(second)[0]; w.Blocking {
+	if w := s.awaitQueue(second)[0]; w.Blocking {
 		s.Errorf("it holds up other namespaces: %+v", w)
 	}
 	other := s.pod("other", s.tenant("jhub"), asking("gpus=1"))

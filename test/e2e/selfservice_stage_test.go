@@ -121,21 +121,6 @@ func (s *scene) giveBack(containers ...testnode.Container) {
 	s.awaitAllFree()
 }
 
-// awaitAskers waits until the queue has just these pods, in this order.
-func (s *scene) awaitAskers(want ...testnode.Container) (queue []api.Waiter) {
-	s.Helper()
-	s.Await(fmt.Sprintf("%d pods are in the queue", len(want)), func() error {
-		queue = s.status().Queue
-		if !slices.EqualFunc(queue, want, func(w api.Waiter, c testnode.Container) bool {
-			return w.Pod == c.Pod && w.Source == api.SourceAnnotation
-		}) {
-			return fmt.Errorf("got %+v", queue)
-		}
-		return nil
-	})
-	return queue
-}
-
 // toldTo returns the messages of a pod's Events that have a reason.
 func (s *scene) toldTo(c testnode.Container, reason string) (messages []string) {
 	s.Helper()
