@@ -99,7 +99,7 @@ func (q *queue) announce() {
 }
 
 // around returns a request's own entry, if it has one, and the waiters for the same resource that it must not pass.
-func (m *Manager) around(want ledger.Attachment) (own waiter, ahead []waiter) {
+func (m *Manager) around(want ledger.Attachment, free int) (own waiter, ahead []waiter) {
 	waiters, _ := m.queue.view()
 	now, all := m.uptime(), m.all()
 	for _, w := range waiters {
@@ -109,7 +109,9 @@ func (m *Manager) around(want ledger.Attachment) (own waiter, ahead []waiter) {
 		served := slices.ContainsFunc(all, func(a ledger.Attachment) bool {
 			return a.Request == w.Request && inPhase(ledger.Granting, ledger.Attached)(a)
 		})
-		if w.Resource == want.Resource && w.blocking(now) && !served {
+		// Among annotations, one that has stopped blocking still goes first when enough is free. A long queue would be a lottery otherwise.
+		due := want.Terms.Annotated && w.annotated && !w.aside && w.Count <= free
+		if w.Resource == want.Resource && (w.blocking(now) || due) && !served {
 			ahead = append(ahead, w)
 		}
 	}

@@ -68,7 +68,7 @@ func (m *Manager) judge(wants attachments, s stock) (vacancy, error) {
 	if want.Phase != ledger.Reserving {
 		return v, nil
 	}
-	own, ahead := m.around(want)
+	own, ahead := m.around(want, len(v.free))
 	promised := 0
 	for _, w := range ahead {
 		promised += w.Count - len(w.named)

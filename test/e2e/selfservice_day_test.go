@@ -81,12 +81,21 @@ func dayInSmall(s *scene) {
 	s.wantEnded(h)
 	s.awaitEvent(sleeper, "GPULeaseEnded", "")
 	s.awaitQueue()
-	owned := map[string]int{}
+	owned, place := map[string]int{}, map[string]int{}
+	for i, c := range notebooks {
+		place[c.Pod] = i
+	}
 	for _, owners := range seen {
 		owned[owners[len(owners)-1]]++
 	}
 	if owned[job.Name] != free-2 || owned[late.Name] != 1 {
 		s.Errorf("the jobs do not have their GPUs: %v", seen)
+	}
+	for gpu, owners := range seen {
+		turns := slices.DeleteFunc(slices.Clone(owners), func(pod string) bool { return pod == job.Name || pod == late.Name })
+		if !slices.IsSortedFunc(turns, func(a, b string) int { return place[a] - place[b] }) {
+			s.Errorf("%s did not go by the queue: %v", gpu, owners)
+		}
 	}
 	for _, c := range notebooks {
 		if told := s.toldTo(c, "GPUAttached"); len(told) != 1 {
