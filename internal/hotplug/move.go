@@ -115,6 +115,7 @@ func (v *move) round(ctx context.Context) error {
 	if _, stands := v.receipt(v.request); stands || len(arrived) > 0 {
 		return nil
 	}
+	p.alarm("GPUAttachFailed", "a move of %v to the container was called off", v.heirs) // the cause may name the other pod's processes
 	if len(holders) > 0 {
 		return v.busy(holders, "nothing was moved")
 	}

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"regexp"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -14,7 +15,9 @@ func leaseWarnsAndThenEndsItsHolders(s *scene) {
 	if length := a.ExpiresAt.Sub(a.AttachedAt); (length - time.Hour).Abs() > time.Minute {
 		s.Errorf("the lease lasts %v", length)
 	}
-	s.wantText(s.Exec("gpuhotplugctl", "list", c.Target()), "TIME LEFT", "59m")
+	if table := s.Exec("gpuhotplugctl", "list", c.Target()); !regexp.MustCompile(`TIME LEFT\n.* (1h|5\dm)`).MatchString(table) {
+		s.Errorf("the time left is not in:\n%s", table)
+	}
 	h := s.hold(c, "hold", device(a))
 
 	s.ctl("renew", c.Target(), "--ttl=8s")

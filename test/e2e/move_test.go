@@ -37,7 +37,7 @@ func (s *scene) labelledFor(a api.Attachment, c testnode.Container) error {
 }
 
 func moveKeepsTheGPUFromAPendingPod(s *scene) {
-	from, to := s.pod("from"), s.pod("to")
+	from, to := s.pod("from", testnode.WithShell), s.pod("to")
 	a := s.attach(from, "--ttl=1h")[0]
 	rival, h := s.pendingRival(), s.hold(from, "hold", device(a))
 	s.wantError(s.Ctl("move", from.Target(), to.Target()), api.ErrBusy, "nothing was moved")
