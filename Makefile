@@ -1,8 +1,6 @@
 export GPUHOTPLUG_CACHE := $(shell bash -c '. test/node/lib/common.sh && echo "$$cache"')
 export GOARCH := $(shell go env GOARCH)
-# A tag such as v1.2.3 gives 1.2.3. Without one, the number of commits keeps later packages newer.
-export VERSION ?= $(shell git describe --tags --match 'v[0-9]*' 2>/dev/null | sed 's/^v//; s/-/+/; s/-/./' | grep . \
-	|| echo 0.0.0+$$(git rev-list --count HEAD 2>/dev/null || echo 0))
+export VERSION ?= $(shell packaging/version)
 # Every date in the packages is the commit's, so that they can be reproduced.
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 # go-nvml calls functions that its own header marks as deprecated.
