@@ -7,7 +7,7 @@ set -eu
 
 systemctl daemon-reload || true
 case $(systemctl is-active gpuhotplugd.service) in
-inactive | unknown)
+inactive | failed | unknown)
 	if ! systemctl --quiet is-enabled gpuhotplugd.service; then
 		echo "To start gpuhotplug:"
 		echo "  gpuhotplugctl setup --kubeconfig ADMIN_KUBECONFIG"

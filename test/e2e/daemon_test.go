@@ -47,11 +47,8 @@ func stoppedDaemonLeavesWorkloadsAlone(s *scene) {
 }
 
 func upgradeLeavesWorkloadsAlone(s *scene) {
-	s.Sh(`dpkg-deb --raw-extract "$1" /tmp/next
-		sed -i 's/^Version: .*/&.1/' /tmp/next/DEBIAN/control
-		dpkg-deb -Znone --build /tmp/next /tmp/next.deb`, s.Package())
-	pid := s.daemonPID()
-	s.wantUndisturbedBy(func() { s.Exec("dpkg", "--install", "/tmp/next.deb") })
+	later, pid := s.laterPackage(), s.daemonPID()
+	s.wantUndisturbedBy(func() { s.Exec("dpkg", "--force-confold", "--install", later) })
 	if s.daemonPID() == pid {
 		s.Error("the old daemon still runs")
 	}

@@ -70,13 +70,19 @@ func (s *scene) wantResidentReserved() {
 	}
 }
 
-func upgradeKeepsTheConfig(s *scene) {
+// laterPackage makes a deb with a later version and another config file.
+func (s *scene) laterPackage() string {
+	s.Helper()
 	s.Sh(`dpkg-deb --raw-extract "$1" /tmp/later
 		sed -i 's/^Version: .*/&.1/' /tmp/later/DEBIAN/control
 		echo '# A later release says more.' >>"/tmp/later$2"
 		dpkg-deb -Znone --build /tmp/later /tmp/later.deb`, s.Package(), packagedConfig)
-	upgrade := func() string { return s.packageTool("dpkg", "--force-confold", "--install", "/tmp/later.deb") }
-	pid := s.daemonPID()
+	return "/tmp/later.deb"
+}
+
+func upgradeKeepsTheConfig(s *scene) {
+	later, pid := s.laterPackage(), s.daemonPID()
+	upgrade := func() string { return s.packageTool("dpkg", "--force-confold", "--install", later) }
 
 	s.editConfig(`log_levle = "warn"`)
 	s.wantText(upgrade(), packagedConfig+":1: unknown key", "was not restarted")

@@ -104,7 +104,7 @@ func sandboxIsInForce(s *scene) {
 	}
 	proc := "/proc/" + s.daemonPID()
 	s.wantText(s.Exec("cat", proc+"/status"), fmt.Sprintf("CapBnd:\t%016x", allowed), "NoNewPrivs:\t1", "Seccomp:\t2")
-	for _, dir := range []string{"/usr/bin", "/etc"} {
+	for _, dir := range []string{"/usr/bin", "/etc", "/etc/gpuhotplug"} {
 		s.wantText(s.Try("env", "LC_ALL=C", "touch", proc+"/root"+dir+"/intruder").Stderr, "Read-only file system")
 	}
 	s.Logf("measured: %s", s.Sh(`systemd-analyze security --no-pager gpuhotplugd | tail -n 1`))
