@@ -61,7 +61,9 @@ func applyShared(ctx context.Context, admin *kube.Client, withPolicies bool) (ap
 	if theirs, _ := strconv.Atoi(role.Annotations[revisionKey]); theirs > revision {
 		return false, nil
 	}
-	return true, applyAll(ctx, admin, sharedObjects(withPolicies))
+	// Pods are refused until their account exists, and the controller that would create it takes its time.
+	// It is not among what is printed: `kubectl apply` fails when it loses the race with that controller.
+	return true, applyAll(ctx, admin, append(sharedObjects(withPolicies), serviceAccount(kube.SlaveNamespace, "default")))
 }
 
 func applyAll(ctx context.Context, admin *kube.Client, objects []object) error {

@@ -17,7 +17,7 @@ import (
 const (
 	// revision goes up with every change of the shared objects. During a fleet's upgrade it keeps
 	// an older setup from taking away what newer daemons need.
-	revision    = 1
+	revision    = 2
 	revisionKey = "gpuhotplug.io/revision"
 )
 
@@ -29,12 +29,7 @@ type object interface {
 // sharedObjects are what all nodes have in common, but for the PriorityClass.
 // Each comes after what it needs, and the policies come before the permissions that they confine.
 func sharedObjects(withPolicies bool) []object {
-	objects := []object{
-		namespace(kube.SlaveNamespace),
-		namespace(kube.SystemNamespace),
-		// Pods are refused until this exists, and the controller that would create it takes its time.
-		serviceAccount(kube.SlaveNamespace, "default"),
-	}
+	objects := []object{namespace(kube.SlaveNamespace), namespace(kube.SystemNamespace)}
 	if withPolicies {
 		objects = append(objects, policies()...)
 	}

@@ -1,6 +1,7 @@
 package setup
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -42,10 +43,14 @@ func (o Options) checkPriority() error {
 	return nil
 }
 
-func openAdmin(kubeconfig string) (*kube.Client, error) {
+func openAdmin(ctx context.Context, kubeconfig string) (*kube.Client, error) {
 	admin, err := open(kubeconfig)
 	if err != nil {
 		return nil, fileError(err, "give --kubeconfig the file of a cluster admin")
+	}
+	if admin.Config().ExecProvider != nil {
+		// The first call runs the plugin, whose login may use up that call's time. Later ones have its answer.
+		_ = admin.Get(ctx, "/version", nil)
 	}
 	return admin, nil
 }

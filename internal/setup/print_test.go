@@ -28,6 +28,12 @@ func TestTheSharedObjectsAreThoseOfTheirRevision(t *testing.T) {
 	}
 }
 
+func TestPrintLeavesOutWhatKubernetesCreates(t *testing.T) {
+	if text := printed(t, Options{Node: "default"}); strings.Contains(text, "name: default\n") {
+		t.Errorf("got a default account, which its controller may create while kubectl does:\n%s", text)
+	}
+}
+
 func TestWhoIsGrantedSelfService(t *testing.T) {
 	const role = "  name: gpuhotplug:self-service\nsubjects:\n"
 	for _, test := range []struct {

@@ -44,7 +44,7 @@ func Run(ctx context.Context, opts Options) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	admin, err := openAdmin(opts.Kubeconfig)
+	admin, err := openAdmin(ctx, opts.Kubeconfig)
 	if err != nil {
 		return Result{}, err
 	}

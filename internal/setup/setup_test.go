@@ -51,7 +51,7 @@ func TestRunCreatesTheObjectsAndCanBeRepeated(t *testing.T) {
 	}
 	printed, err := Print(opts)
 	testenv.Must(t, err)
-	want := []string{"/api/v1/nodes/gpu-7"}
+	want := []string{"/api/v1/nodes/gpu-7", "/api/v1/namespaces/gpuhotplug/serviceaccounts/default"}
 	for _, item := range printed.Items {
 		want = append(want, pathOf(&unstructured.Unstructured{Object: item}))
 	}
@@ -62,6 +62,22 @@ func TestRunCreatesTheObjectsAndCanBeRepeated(t *testing.T) {
 	if got := c.objects["/api/v1/namespaces/gpuhotplug"]; !bytes.Contains(got, []byte(`enforce":"restricted"`)) {
 		t.Errorf("the slave pods' namespace is %s", got)
 	}
+}
+
+// On a managed cluster the admin's token comes from a plugin, which may wait for a login in the browser.
+func TestTheAdminsLoginMayTakeLongerThanACall(t *testing.T) {
+	t.Parallel()
+	_, opts := newCluster(t)
+	config, err := clientcmd.LoadFromFile(opts.Kubeconfig)
+	testenv.Must(t, err)
+	const version = "client.authentication.k8s.io/v1"
+	answer := `{"apiVersion":"` + version + `","kind":"ExecCredential","status":{"token":"` + adminToken + `"}}`
+	config.AuthInfos[config.Contexts[config.CurrentContext].AuthInfo] = &clientcmdapi.AuthInfo{Exec: &clientcmdapi.ExecConfig{
+		APIVersion: version, InteractiveMode: clientcmdapi.NeverExecInteractiveMode,
+		Command: "sh", Args: []string{"-c", `sleep 6; echo "$0"`, answer},
+	}}
+	testenv.Must(t, clientcmd.WriteToFile(*config, opts.Kubeconfig))
+	mustRun(t, opts)
 }
 
 func TestCredentialIsPrivateSelfContainedAndNotTheAdmins(t *testing.T) {

@@ -49,7 +49,10 @@ func shapeRules() []admissionv1.Validation {
 		rule("variables.container.?env.orValue([]).all(e, !e.?valueFrom.?secretKeyRef.hasValue()) || "+unsent("sentContainer", "env"),
 			"a slave pod reads no Secret"),
 	}
-	for _, field := range []string{"initContainers", "volumes", "imagePullSecrets", "hostNetwork", "hostPID", "hostIPC"} {
+	for _, field := range []string{
+		"initContainers", "volumes", "imagePullSecrets", "hostNetwork", "hostPID", "hostIPC",
+		"affinity.podAntiAffinity", // it binds other pods too, and could keep them all off a zone
+	} {
 		rules = append(rules, without("object.spec", "sentSpec", field))
 	}
 	for _, field := range []string{

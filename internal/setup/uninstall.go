@@ -40,7 +40,7 @@ func Uninstall(ctx context.Context, opts Options, daemon Daemon, force bool) (Re
 	var admin *kube.Client
 	if opts.Kubeconfig != "" {
 		var err error
-		if admin, err = openAdmin(opts.Kubeconfig); err != nil {
+		if admin, err = openAdmin(ctx, opts.Kubeconfig); err != nil {
 			return Removal{}, err
 		}
 	}

@@ -19,7 +19,7 @@ import (
 // UninstallCluster removes all that setup has made in a cluster, every node's identity included,
 // and this machine's credential for it. It refuses while there is a slave pod, and can be repeated.
 func UninstallCluster(ctx context.Context, opts Options) (Removal, error) {
-	admin, err := openAdmin(opts.Kubeconfig)
+	admin, err := openAdmin(ctx, opts.Kubeconfig)
 	if err != nil {
 		return Removal{}, err
 	}

@@ -127,6 +127,17 @@ func (s *scene) wantUntouched(n *neighbour) {
 	}
 }
 
+// liftPolicy leaves it to the daemon alone to spare the neighbour's slave pod, until the scenario ends.
+func (s *scene) liftPolicy(n *neighbour) {
+	s.Helper()
+	s.must(s.API(http.MethodDelete, "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings/gpuhotplug-slave-pods", nil, nil))
+	s.Cleanup(s.Setup)
+	own := s.As(testnode.Credential)
+	s.Await("the node may delete the slave pod of "+n.name, func() error {
+		return own(http.MethodDelete, slavePods+"/"+n.slave.Name+dryRun, nil, nil)
+	})
+}
+
 func nodesKeepToTheirOwnSlavePods(s *scene) {
 	c := s.pod("target")
 	a := s.attach(c)[0]
@@ -139,6 +150,7 @@ func nodesKeepToTheirOwnSlavePods(s *scene) {
 	s.wantRefusal(other.call(http.MethodPost, slavePods+dryRun, s.copyOfSlave(a.SlavePod), nil), "only its own slave pods")
 
 	// A daemon that has lost its ledger adopts or deletes every slave pod that it takes for its own.
+	s.liftPolicy(other)
 	start := s.stop(testnode.Daemon)
 	s.Exec("rm", ledger)
 	start()
@@ -153,6 +165,7 @@ func clonedLedgerSparesTheOriginal(s *scene) {
 	c := s.pod("target")
 	a := s.attach(c)[0]
 	original := s.neighbour("gpu-c", a.SlavePod)
+	s.liftPolicy(original)
 	s.Exec("cp", ledger, "/tmp/cloned.json")
 	s.detach(c)
 	start := s.stop(testnode.Daemon)

@@ -121,6 +121,11 @@ func policyPinsTheShape(s *scene) {
 		{"no imagePullSecrets", func(p *corev1.Pod, _ *corev1.Container) {
 			p.Spec.ImagePullSecrets = []corev1.LocalObjectReference{secret}
 		}},
+		{"no affinity.podAntiAffinity", func(p *corev1.Pod, _ *corev1.Container) {
+			p.Spec.Affinity.PodAntiAffinity = &corev1.PodAntiAffinity{RequiredDuringSchedulingIgnoredDuringExecution: []corev1.PodAffinityTerm{
+				{TopologyKey: corev1.LabelTopologyZone, LabelSelector: &metav1.LabelSelector{}},
+			}}
+		}},
 		{"no hostNetwork", func(p *corev1.Pod, _ *corev1.Container) { p.Spec.HostNetwork = true }},
 		{"no hostPID", func(p *corev1.Pod, _ *corev1.Container) { p.Spec.HostPID = true }},
 		{"cannot gain privileges", func(p *corev1.Pod, _ *corev1.Container) { privilegedSlave(p) }},

@@ -23,13 +23,6 @@ metadata:
   name: gpuhotplug-system
 spec: {}
 ---
-apiVersion: v1
-automountServiceAccountToken: false
-kind: ServiceAccount
-metadata:
-  name: default
-  namespace: gpuhotplug
----
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -165,6 +158,10 @@ spec:
   - expression: request.operation != 'CREATE' || (!object.spec.?hostIPC.hasValue()
       || variables.tracked && !variables.sentSpec.exists(s, s[?'f:hostIPC'].hasValue()))
     message: a slave pod has no hostIPC
+    reason: Forbidden
+  - expression: request.operation != 'CREATE' || (!object.spec.?affinity.?podAntiAffinity.hasValue()
+      || variables.tracked && !variables.sentSpec.exists(s, s[?'f:affinity'][?'f:podAntiAffinity'].hasValue()))
+    message: a slave pod has no affinity.podAntiAffinity
     reason: Forbidden
   - expression: request.operation != 'CREATE' || (!variables.container.?command.hasValue()
       || variables.tracked && !variables.sentContainer.exists(s, s[?'f:command'].hasValue()))
@@ -308,7 +305,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   annotations:
-    gpuhotplug.io/revision: "1"
+    gpuhotplug.io/revision: "2"
   name: gpuhotplug
 rules:
 - apiGroups:
