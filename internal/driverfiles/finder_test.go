@@ -84,11 +84,18 @@ func TestTheFolderOfANamedNVMLIsSearched(t *testing.T) {
 	wantNames(t, NewFinder(h, Compute, h.root+"/odd/libnvidia-ml.so.1"), cuda)
 }
 
+func TestNVVMOfAnOldDriverCountsUnlessItIsLeftOver(t *testing.T) {
+	h := newHost(t, `lib $arch/libcuda.so.580.1 libcuda.so.1; lib $arch/libnvidia-nvvm.so.4.0.0 libnvidia-nvvm.so.4`)
+	wantNames(t, NewFinder(h, Compute, ""), cuda, "libnvidia-nvvm.so.4.0.0 libnvidia-nvvm.so.4")
+	h.run(t, `lib $arch/libnvidia-nvvm.so.580.1 libnvidia-nvvm.so.4`)
+	wantNames(t, NewFinder(h, Compute, ""), cuda, nvvm)
+}
+
 func TestGroups(t *testing.T) {
 	h := newHost(t, `lib $arch/libcuda.so.580.1 libcuda.so.1; lib $arch/libnvidia-nvvm70.so.4 libnvidia-nvvm70.so.4
 		lib $arch/vdpau/libvdpau_nvidia.so.580.1 libvdpau_nvidia.so.1; lib $arch/libEGL_nvidia.so.580.1 libEGL_nvidia.so.0
 		lib $arch/libnvidia-gtk3.so.580.1 gtk; put etc/vulkan/icd.d/nvidia_icd.json`)
-	const old, video, egl = "libnvidia-nvvm70.so.4", "libvdpau_nvidia.so.580.1 libvdpau_nvidia.so.1", "libEGL_nvidia.so.580.1 libEGL_nvidia.so.0"
+	const old, video, egl = "libnvidia-nvvm70.so.4", "libvdpau_nvidia.so.580.1 libvdpau_nvidia.so.1 libvdpau_nvidia.so", "libEGL_nvidia.so.580.1 libEGL_nvidia.so.0"
 	for text, want := range map[string][]string{
 		"none":             nil,
 		"compute":          {cuda, old},

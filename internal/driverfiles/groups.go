@@ -68,12 +68,15 @@ func groupOf(library string) Groups {
 	return Compute
 }
 
-// unversioned is loaded by libcuda for older GPUs, and alone lacks the driver's version in its name.
-const unversioned = "libnvidia-nvvm70.so."
+// isUnversioned knows the JIT compilers that lack the driver's version in their names:
+// the one for older GPUs, and NVVM as drivers such as 470 have it.
+func isUnversioned(name string) bool {
+	return strings.HasPrefix(name, "libnvidia-nvvm70.so.") || name == "libnvidia-nvvm.so.4.0.0"
+}
 
 // opensWithoutVersion reports whether programs load a library by its name with a bare ".so".
 func opensWithoutVersion(library string) bool {
-	return library == "libcuda" || library == "libnvidia-opticalflow"
+	return library == "libcuda" || library == "libnvidia-opticalflow" || library == "libvdpau_nvidia"
 }
 
 func tools() []string {

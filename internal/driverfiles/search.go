@@ -99,7 +99,7 @@ func (s *search) libraries() (files []File) {
 		for _, entry := range entries {
 			name := entry.Name()
 			library, versioned := strings.CutSuffix(name, ".so."+s.version)
-			if !versioned && !strings.HasPrefix(name, unversioned) || !entry.Type().IsRegular() || groupOf(library)&s.groups == 0 ||
+			if !versioned && !isUnversioned(name) || !entry.Type().IsRegular() || groupOf(library)&s.groups == 0 ||
 				slices.ContainsFunc(files, func(f File) bool { return f.Names[0] == name }) {
 				continue
 			}
@@ -113,7 +113,16 @@ func (s *search) libraries() (files []File) {
 			}
 		}
 	}
-	return files
+	// An older driver may have left an unversioned library behind, whose SONAME now belongs to another.
+	var taken []string
+	for _, file := range files {
+		if !isUnversioned(file.Names[0]) {
+			taken = append(taken, file.Names...)
+		}
+	}
+	return slices.DeleteFunc(files, func(f File) bool {
+		return isUnversioned(f.Names[0]) && slices.Contains(taken, f.Names[len(f.Names)-1])
+	})
 }
 
 // sonameOf reports false for what this machine cannot load, such as the driver's 32-bit libraries.
