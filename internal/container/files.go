@@ -90,6 +90,10 @@ func inRoot[T any](h *Host, ref Ref, part string, work func(context.Context, *ro
 		if err = cmp.Or(err, ctx.Err()); err != nil {
 			return none, err
 		}
-		return work(ctx, root)
+		value, err := work(ctx, root)
+		if err != nil && exited(init.Fd()) { // the runtime has removed its layer under our hands
+			return none, ErrEnded
+		}
+		return value, err
 	})
 }

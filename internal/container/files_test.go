@@ -76,6 +76,17 @@ func TestAContainerThatHasEndedHasNoFiles(t *testing.T) {
 	})
 }
 
+func TestAContainerThatEndsDuringTheSupplyIsNotCalledUnsupported(t *testing.T) {
+	withFiles(t, func(t *testing.T, p pod, _ *Files) {
+		ending := p.Files(func() (driverfiles.Set, error) {
+			p.init.End(syscall.SIGKILL)
+			return driverfiles.Set{Version: "580.1", Files: []driverfiles.File{{Source: "/nonexistent", Names: []string{"libcuda.so.1"}}}}, nil
+		})
+		_, err := ending.Supply(p.ref)
+		testenv.WantError(t, err, ErrEnded, "")
+	})
+}
+
 func TestAHungMountFailsTheSupplyAndNothingElse(t *testing.T) {
 	withFiles(t, func(t *testing.T, p pod, files *Files) {
 		fuse, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
