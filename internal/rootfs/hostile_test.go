@@ -93,7 +93,7 @@ func TestAVolumeIsNeverWrittenTo(t *testing.T) {
 		b := startWithVolume(t, bait(t), debian)
 		b.wantSupply(true)
 		b.sh("rm -r $lib; ln -s /volume $lib")
-		_, _ = b.supply() // the links land in the folder that the volume covers
+		b.wantSupply(false)
 		must(t, b.withdraw())
 
 		b = startWithVolume(t, t.TempDir(), debian+"mkdir .gpuhotplug")
@@ -161,8 +161,9 @@ func TestWithdrawReachesNamespacesThatTheContainerHasMade(t *testing.T) {
 		defer proc.Close()
 		return thread.Within(r.namespace, func() (err error) {
 			if err = unix.Unshare(unix.CLONE_NEWNS); err == nil {
-				nested, _ = openAt(proc, "thread-self/ns/mnt", unix.O_RDONLY, 0)
-				table, err = openAt(proc, "thread-self/mountinfo", unix.O_RDONLY, 0)
+				fd, _ := unix.Openat(int(proc.Fd()), "thread-self/ns/mnt", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+				nested = os.NewFile(uintptr(fd), "mnt")
+				table, err = openAt(proc, "thread-self/mountinfo", unix.O_RDONLY)
 			}
 			return err
 		})

@@ -29,10 +29,9 @@ func (r *Root) libraryFolder() (string, error) {
 			if libc, _ := r.find(folder + "/libc.so.6"); !isGlibc(libc) {
 				continue
 			}
-			if real, _ := r.find(folder); real != "" && !r.onVolume(real) {
+			if real, _ := r.find(folder); real != "" {
 				return real, nil
 			}
-			return "", Obstacle("its " + folder + " is a volume, which is not ours to change: put the driver's libraries there yourself")
 		}
 	}
 	if musl, _ := r.find("/lib/ld-musl-" + arch.Name + ".so.1"); musl != "" {
@@ -50,7 +49,7 @@ func (r *Root) toolFolder() string {
 		real, stat := r.find(folder)
 		if stat.Mode&unix.S_IFMT == unix.S_IFDIR && !r.onVolume(real) {
 			return real
-		} else if real == "" && missing == "" && !r.onVolume(folder) {
+		} else if real == "" && missing == "" && !r.leadsToVolume(folder) {
 			missing = folder
 		}
 	}
@@ -96,7 +95,7 @@ func (r *Root) lookUp(library, version string) (file string, matches bool) {
 
 // GPUs counts the GPUs that have a node in the container's /dev, its own included.
 func (r *Root) GPUs() (count int) {
-	dev, err := openAt(r.dir, "dev", unix.O_RDONLY|unix.O_DIRECTORY, unix.RESOLVE_NO_SYMLINKS)
+	dev, err := openAt(r.dir, "dev", unix.O_RDONLY|unix.O_DIRECTORY)
 	if err != nil {
 		return 0
 	}

@@ -104,6 +104,19 @@ func (x *index) unlink(layer *os.File) error {
 	}, link.remove)
 }
 
+// offVolumes leaves out the links that a volume would hide, and that would so be found missing at every check.
+func (r *Root) offVolumes(x *index) *index {
+	hidden, links := map[string]bool{}, maps.Clone(x.Links)
+	maps.DeleteFunc(links, func(name, _ string) bool {
+		folder := path.Dir(name)
+		if _, seen := hidden[folder]; !seen {
+			hidden[folder] = r.leadsToVolume(folder)
+		}
+		return hidden[folder]
+	})
+	return &index{Version: x.Version, Links: links}
+}
+
 // lacksLinks looks through the container's own mounts, which costs less than a mount of its layer.
 func (r *Root) lacksLinks(x *index) (lacks bool) {
 	err := x.eachLink(func(folder string) (*os.File, error) { return pathrs.OpenatInRoot(r.dir, folder+"/.") }, func(l link) error {

@@ -3,7 +3,7 @@
 // The files are read-only mounts in one folder, the store. Symlinks lead there from the folders in which the loader and
 // the PATH look. So no folder of the image is covered, and no cache has to be written.
 //
-// The container can change its files at any moment. Every path is resolved by the kernel below a descriptor of its root,
+// The container can change its files at any moment. Every path is resolved below a descriptor of its root,
 // and changes are made through a mount of that one filesystem, in which no volume can be reached.
 package rootfs
 
@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path"
 	"slices"
 	"strings"
 
@@ -66,7 +67,7 @@ func (r *Root) open(task string) (err error) {
 	defer proc.Close()
 	err = thread.Within(r.namespace, func() (err error) {
 		if r.dir, err = os.OpenFile("/", unix.O_PATH|unix.O_DIRECTORY, 0); err == nil {
-			r.mountTable, err = openAt(proc, "thread-self/mountinfo", unix.O_RDONLY, 0)
+			r.mountTable, err = openAt(proc, "thread-self/mountinfo", unix.O_RDONLY)
 		}
 		return err
 	})
@@ -158,13 +159,12 @@ func (r *Root) onVolume(real string) bool {
 	})
 }
 
-func openAt(dir *os.File, name string, flags int, resolve uint64) (*os.File, error) {
-	fd, err := unix.Openat2(int(dir.Fd()), name, &unix.OpenHow{Flags: uint64(flags | unix.O_CLOEXEC), Resolve: resolve})
-	if err != nil {
-		return nil, &os.PathError{Op: "open", Path: name, Err: err}
+// leadsToVolume reports whether a folder is outside the root filesystem, or would be once it is made.
+func (r *Root) leadsToVolume(folder string) bool {
+	for ; folder != path.Dir(folder); folder = path.Dir(folder) {
+		if real, _ := r.find(folder); real != "" {
+			return r.onVolume(real)
+		}
 	}
-	return os.NewFile(uintptr(fd), name), nil
+	return false
 }
-
-// pathOf leads to the very file of a handle, for calls that take no O_PATH descriptor.
-func pathOf(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }

@@ -39,7 +39,7 @@ func nameInStore(file driverfiles.File) string { return path.Base(file.Names[0])
 
 // readIndex returns nil unless a store is in its place.
 func (r *Root) readIndex() *index {
-	dir, err := openAt(r.dir, storeName, unix.O_PATH|unix.O_DIRECTORY, unix.RESOLVE_NO_SYMLINKS)
+	dir, err := openAt(r.dir, storeName, unix.O_PATH|unix.O_DIRECTORY)
 	if err != nil {
 		return nil
 	}
@@ -51,7 +51,7 @@ func (r *Root) readIndex() *index {
 		}) {
 		return nil
 	}
-	handle, err := openAt(dir, indexName, unix.O_PATH, unix.RESOLVE_NO_SYMLINKS|unix.RESOLVE_NO_XDEV)
+	handle, err := uncovered(dir, indexName, 0)
 	if err != nil {
 		return nil
 	}
@@ -70,7 +70,7 @@ func (r *Root) mountStore(layer *os.File, set driverfiles.Set, contents *index) 
 	if err := unix.Mkdirat(int(layer.Fd()), storeName, 0o755); err != nil && !errors.Is(err, unix.EEXIST) {
 		return fmt.Errorf("make %s: %w", store, err)
 	}
-	target, err := openAt(r.dir, storeName, unix.O_PATH|unix.O_DIRECTORY, unix.RESOLVE_NO_SYMLINKS|unix.RESOLVE_NO_XDEV)
+	target, err := uncovered(r.dir, storeName, unix.O_DIRECTORY)
 	if err != nil {
 		return err
 	}
@@ -148,10 +148,15 @@ func (r *Root) checkPlace() error {
 	if slices.ContainsFunc(r.mounts, isStore) { // or a container could collect stores without end
 		return taken
 	}
-	dir, err := openAt(r.dir, storeName, unix.O_RDONLY|unix.O_DIRECTORY, unix.RESOLVE_NO_SYMLINKS|unix.RESOLVE_NO_XDEV)
+	handle, err := uncovered(r.dir, storeName, unix.O_DIRECTORY)
 	if errors.Is(err, unix.ENOENT) {
 		return nil
 	} else if err != nil {
+		return taken
+	}
+	defer handle.Close()
+	dir, err := openAt(handle, ".", unix.O_RDONLY|unix.O_DIRECTORY)
+	if err != nil {
 		return taken
 	}
 	defer dir.Close()

@@ -3,6 +3,7 @@ package rootfs
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"os"
 	"path"
@@ -15,10 +16,11 @@ import (
 // container's, and leaves one alone that has the matching driver. It starts no change once ctx has ended.
 func (r *Root) Supply(ctx context.Context, set driverfiles.Set) (changed bool, err error) {
 	if present := r.readIndex(); present != nil && present.covers(set) {
-		if !r.lacksLinks(present) {
+		wanted := r.offVolumes(present)
+		if !r.lacksLinks(wanted) {
 			return false, nil
 		}
-		return true, r.change(ctx, present.link)
+		return true, r.change(ctx, wanted.link)
 	} else if present != nil {
 		if err := r.Withdraw(ctx); err != nil {
 			return true, err
@@ -28,11 +30,12 @@ func (r *Root) Supply(ctx context.Context, set driverfiles.Set) (changed bool, e
 	if contents == nil {
 		return false, err
 	}
+	wanted := r.offVolumes(contents)
 	return true, r.change(ctx, func(layer *os.File) error {
 		if err := r.mountStore(layer, set, contents); err != nil {
 			return err
 		}
-		return contents.link(layer)
+		return wanted.link(layer)
 	})
 }
 
@@ -70,6 +73,9 @@ func (r *Root) plan(set driverfiles.Set) (*index, error) {
 	}
 	if _, matches := r.lookUp("libcuda", set.Version); matches {
 		return nil, nil
+	}
+	if r.onVolume(libraries) {
+		return nil, Obstacle(fmt.Sprintf("its %.200q is a volume, which is not ours to change: put the driver's libraries there yourself", libraries))
 	}
 	if err := r.checkOwn(); err != nil {
 		return nil, err

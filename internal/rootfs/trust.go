@@ -43,7 +43,7 @@ func (r *Root) checkOwn() error {
 		if m.Mountpoint != "/" {
 			continue
 		}
-		if slices.Contains(strings.Split(m.VFSOptions, ","), "ro") && m.FSType == "overlay" {
+		if slices.Contains(strings.Split(m.VFSOptions, ","), "ro") {
 			return Obstacle("its root filesystem has no writable layer: have the runtime give it one, also for a read-only root")
 		}
 		if err := checkUnshared(m); err != nil {

@@ -1,0 +1,58 @@
+package rootfs
+
+import (
+	"fmt"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// openAt follows no symlink at the end of name, so a container's name must have one component.
+// It does without openat2, which needs Linux 5.6.
+func openAt(dir *os.File, name string, flags int) (*os.File, error) {
+	fd, err := unix.Openat(int(dir.Fd()), name, flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: name, Err: err}
+	}
+	return os.NewFile(uintptr(fd), name), nil
+}
+
+// uncovered returns a handle of an entry of dir on which nothing is mounted.
+func uncovered(dir *os.File, name string, flags int) (*os.File, error) {
+	outer, err := mountOf(dir)
+	if err != nil {
+		return nil, err
+	}
+	handle, err := openAt(dir, name, flags|unix.O_PATH)
+	if err != nil {
+		return nil, err
+	}
+	inner, err := mountOf(handle)
+	if err == nil && inner != outer {
+		err = &os.PathError{Op: "open", Path: name, Err: unix.EXDEV}
+	}
+	if err != nil {
+		handle.Close()
+		return nil, err
+	}
+	return handle, nil
+}
+
+// mountOf returns the ID of a file's mount, which statx has only from Linux 5.8.
+func mountOf(f *os.File) (string, error) {
+	file := fmt.Sprintf("/proc/self/fdinfo/%d", f.Fd())
+	info, err := os.ReadFile(file)
+	if err != nil {
+		return "", err
+	}
+	for line := range strings.Lines(string(info)) {
+		if id, found := strings.CutPrefix(line, "mnt_id:"); found {
+			return id, nil
+		}
+	}
+	return "", fmt.Errorf("%s names no mount", file)
+}
+
+// pathOf leads to the very file of a handle, for calls that take no O_PATH descriptor.
+func pathOf(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }
