@@ -27,6 +27,7 @@ func TestDriverFiles(t *testing.T) {
 			debianRunsCUDAAroundItsOwnPackages,
 			bidirectionalVolumeCarriesNoFileOut,
 			attachExplainsWhatWouldPuzzle,
+			filesThatStayAreWarnedOf,
 			gpuCheckPassesOnTheStandIn,
 		},
 	}.run(t)
@@ -188,6 +189,25 @@ func attachExplainsWhatWouldPuzzle(s *scene) {
 	wantAdvice(c, api.WarnRestartCUDA, "cuda-app (PID")
 	wantAdvice(c, api.WarnHiddenGPU, `CUDA_VISIBLE_DEVICES="0"`)
 	s.detach(c, "--force")
+}
+
+func filesThatStayAreWarnedOf(s *scene) {
+	c := s.pod("target", withGlibc)
+	s.attachQuietly(c)
+	// The node's view of the root has the folder without the mount, as has a process that opened it before the attach.
+	stray := "/run/containerd/io.containerd.runtime.v2.task/k8s.io/" + c.ID + "/rootfs/.gpuhotplug/stray"
+	s.Exec("touch", stray)
+	if answer := s.detach(c); len(answer.Warnings) != 1 || answer.Warnings[0].Code != api.WarnFilesLeft {
+		s.Errorf("want the warning %s, got %v", api.WarnFilesLeft, answer)
+	}
+	s.wantOnly(c)
+
+	s.Exec("rm", stray)
+	s.attachQuietly(c)
+	s.must(s.cudaSees(c, 1))
+	if answer := s.detach(c); len(answer.Warnings) > 0 || strings.Contains(strings.Join(s.mountsOf(c), "\n"), "/.gpuhotplug") {
+		s.Errorf("want the files gone, got %v", answer)
+	}
 }
 
 func gpuCheckPassesOnTheStandIn(s *scene) {
