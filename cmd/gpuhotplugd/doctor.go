@@ -70,11 +70,7 @@ func examine(cfg config.Config, cgroups cgroup.Hierarchy) error {
 	return json.NewEncoder(os.Stdout).Encode(result)
 }
 
-// Attach adds the warnings about other containers that use the GPUs.
-func (n *node) Attach(ctx context.Context, req api.AttachRequest) (api.Result, error) {
-	return n.warnOfUse(n.Manager.Attach(ctx, req))
-}
-
+// warnOfUse names other containers that use the GPUs. Self-service goes without, since tenants read its warnings.
 func (n *node) warnOfUse(result api.Result, err error) (api.Result, error) {
 	result.Warnings = append(result.Warnings, n.doctor.Lookout.Warnings(result.Attachments)...)
 	return result, err

@@ -42,6 +42,7 @@ type node struct {
 	follower *discover.Follower
 	doctor   doctor.Parts
 	tenants  *selfservice.Service
+	wishes   *audited
 	// paths are those that runtime and pool were dialled at.
 	paths discover.Paths
 
@@ -78,7 +79,8 @@ func assemble(cfg config.Config, follower *discover.Follower, driver *gpu.Driver
 		Ledger: n.ledger.Ledger, Cluster: n.cluster, Runtime: n.runtime, Pool: n.pool, Driver: n.driver,
 		Devices: host, Processes: host, Files: files, Record: n.record, Uptime: uptime, Log: log,
 	}, bootID)
-	n.tenants = selfservice.New(cfg.SelfService, n.cluster, n.Manager, n.record)
+	n.wishes = &audited{Rules: n.Manager, log: log}
+	n.tenants = selfservice.New(cfg.SelfService, n.cluster, n.wishes, n.record)
 	n.wireDoctor(cfg, host, log)
 	return n, nil
 }

@@ -33,7 +33,7 @@ func newObservers(cfg config.Config, s *service, log *slog.Logger) *observers {
 
 // watch must come before the node starts.
 func (o *observers) watch(n *node) {
-	n.feed = o.feed
+	n.feed, n.wishes.count = o.feed, o.metrics.Operation
 	n.Observe(func(attachments []api.Attachment) {
 		o.book.Update(attachments) // first, so that whoever hears of an end finds its record
 		o.feed.Update(attachments)

@@ -41,7 +41,7 @@ func call[T any](ctx context.Context, s *service, method func(*node, context.Con
 }
 
 func (s *service) Attach(ctx context.Context, req api.AttachRequest) (api.Result, error) {
-	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return n.Attach(ctx, req) })
+	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return n.warnOfUse(n.Attach(ctx, req)) })
 }
 
 func (s *service) Detach(ctx context.Context, req api.DetachRequest) (api.Result, error) {

@@ -57,7 +57,7 @@ func New(node Node) *Metrics {
 	m.repairs.WithLabelValues("ok")
 	m.repairs.WithLabelValues("failed")
 	m.notices.WithLabelValues("GPUTaken")
-	for _, method := range []string{api.MethodAttach, api.MethodDetach, api.MethodScale, api.MethodMove, api.MethodRenew} {
+	for _, method := range []string{api.MethodAttach, api.MethodDetach, api.MethodScale, api.MethodMove, api.MethodRenew, api.SourceAnnotation} {
 		for _, outcome := range []string{"ok", string(api.ErrInternal), string(api.ErrDenied), string(api.ErrUnavailable)} {
 			m.operations.WithLabelValues(method, outcome)
 		}
@@ -65,7 +65,7 @@ func New(node Node) *Metrics {
 	return m
 }
 
-// Operation counts a request to change something. method must be one that the daemon has.
+// Operation counts a request to change something. method must be one that the daemon has, or "annotation".
 func (m *Metrics) Operation(method string, err error, took time.Duration) {
 	outcome := "ok"
 	if err != nil {

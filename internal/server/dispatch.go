@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"log/slog"
 	"maps"
 	"runtime/debug"
 	"slices"
@@ -15,6 +14,7 @@ import (
 	"github.com/sourcegraph/jsonrpc2"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/journal"
 )
 
 func (s *server) answer(ctx context.Context, caller peer, req *jsonrpc2.Request) *jsonrpc2.Response {
@@ -34,8 +34,8 @@ func (s *server) answer(ctx context.Context, caller peer, req *jsonrpc2.Request)
 	result, err := s.call(ctx, route.call, params)
 	if route.audited {
 		took := time.Since(start)
-		s.log.Info(req.Method, "peer", caller, "params", fmt.Sprintf("%.1024s", params),
-			outcome(result, err), "duration", took.Round(time.Microsecond), "audit", true)
+		changed, _ := result.(api.Result)
+		journal.Audit(s.log.With("peer", caller, "params", fmt.Sprintf("%.1024s", params)), req.Method, changed, err, took)
 		s.count(req.Method, err, took)
 	}
 	if err == nil {
@@ -59,17 +59,4 @@ func (s *server) call(ctx context.Context, call handler, params json.RawMessage)
 		err = api.Errorf(api.ErrUnavailable, "gpuhotplugd is stopping, or the caller left: %w", err)
 	}
 	return result, err
-}
-
-// outcome is the part of an audit line that says how the request ended.
-func outcome(result any, err error) slog.Attr {
-	if err != nil {
-		return slog.Group("", "outcome", string(api.AsError(err).Kind), "error", err.Error())
-	}
-	changed, _ := result.(api.Result)
-	var gpus, pods []string
-	for _, a := range changed.Attachments {
-		gpus, pods = append(gpus, a.GPU.UUID), append(pods, a.Namespace+"/"+a.Pod)
-	}
-	return slog.Group("", "outcome", "ok", "gpus", strings.Join(gpus, ","), "pods", strings.Join(pods, ","))
 }

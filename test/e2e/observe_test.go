@@ -8,7 +8,6 @@ import (
 	"io"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -27,6 +26,7 @@ func TestObserve(t *testing.T) {
 			eventsFollowAnAttachment,
 			failedAttachIsToldToThePodAndTheJournal,
 			everyEndHasOneChargebackRecord,
+			annotationIsAuditedAndCounted,
 			metricsAndSubscribersOutliveAKubeletThatMoves,
 		},
 		alone: []scenario{rebootEndsChargebackRecords},
@@ -182,25 +182,44 @@ func rebootEndsChargebackRecords(s *scene) {
 	}
 }
 
+const metricsPort = "9479"
+
+func (s *scene) awaitSeries(series ...string) {
+	s.Helper()
+	s.Await("the metrics are right", func() error {
+		out := s.Try("bash", "-ec", `exec 3<>"/dev/tcp/127.0.0.1/$0"; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; grep ^gpuhotplug_ <&3`, metricsPort)
+		if i := slices.IndexFunc(series, func(line string) bool { return !strings.Contains(out.Stdout, "gpuhotplug_"+line) }); i >= 0 {
+			return fmt.Errorf("no %s in %v", series[i], out)
+		}
+		return nil
+	})
+}
+
+func annotationIsAuditedAndCounted(s *scene) {
+	c, since := s.pod("target"), time.Now()
+	s.Exec("gpuhotplugctl", "setup", "--self-service", "--kubeconfig", testnode.AdminKubeconfig)
+	undo := s.editConfig("metrics_address = '" + metricsPort + "'\n[self_service]\nnamespaces = ['default']")
+	s.Exec("systemctl", "restart", testnode.Daemon)
+	s.AwaitReady()
+	for _, count := range []string{"1", "0"} {
+		s.Exec("kubectl", "annotate", "--overwrite", "pod", c.Pod, "gpuhotplug.io/gpus="+count)
+		s.awaitJournal(since, " count="+count+` request_id="" outcome=ok gpus=GPU-`)
+	}
+	s.awaitSeries(`operations_total{method="annotation",outcome="ok"} 2` + "\n")
+	undo()
+	s.Exec("systemctl", "restart", testnode.Daemon)
+	s.AwaitReady()
+}
+
 func metricsAndSubscribersOutliveAKubeletThatMoves(s *scene) {
-	const port, config, dir = 9479, "/etc/gpuhotplug/config.toml", "/var/lib/moved-kubelet"
+	const dir = "/var/lib/moved-kubelet"
 	listening := func() string {
 		return s.Sh(`ss --no-header --listening --tcp --numeric --processes | awk '/"gpuhotplugd"/ {print $4}'`)
 	}
 	s.must(equal("ports by default", lines(listening()), nil))
-	s.Sh(`sed -i "s/^#metrics_address = .*/metrics_address = '$2'/" "$1"; systemctl restart gpuhotplugd`, config, strconv.Itoa(port))
+	s.Sh(`sed -i "s/^#metrics_address = .*/metrics_address = '$2'/" "$1"; systemctl restart gpuhotplugd`, packagedConfig, metricsPort)
 	s.AwaitReady()
-	s.Await("the daemon listens on loopback", func() error { return equal("ports", lines(listening()), []string{fmt.Sprint("127.0.0.1:", port)}) })
-	awaitSeries := func(series ...string) {
-		s.Helper()
-		s.Await("the metrics are right", func() error {
-			out := s.Try("bash", "-ec", `exec 3<>"/dev/tcp/127.0.0.1/$0"; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; grep ^gpuhotplug_ <&3`, strconv.Itoa(port))
-			if i := slices.IndexFunc(series, func(line string) bool { return !strings.Contains(out.Stdout, "gpuhotplug_"+line) }); i >= 0 {
-				return fmt.Errorf("no %s in %v", series[i], out)
-			}
-			return nil
-		})
-	}
+	s.Await("the daemon listens on loopback", func() error { return equal("ports", lines(listening()), []string{"127.0.0.1:" + metricsPort}) })
 
 	ctx, cancel := context.WithTimeout(s.Context(), 5*testnode.Patience)
 	defer cancel()
@@ -212,7 +231,7 @@ func metricsAndSubscribersOutliveAKubeletThatMoves(s *scene) {
 	a := s.attach(c)[0]
 	s.awaitSlaveRunning(a)
 	const attaches = `operations_total{method="attach",outcome="ok"} 1` + "\n"
-	awaitSeries(attaches, `gpus{state="attached"} 2`, `component_up{component="kubelet"} 1`, "subscribers 1",
+	s.awaitSeries(attaches, `gpus{state="attached"} 2`, `component_up{component="kubelet"} 1`, "subscribers 1",
 		`phase_duration_seconds_count{phase="granting"} 1`, `gpu_seconds_total{target_namespace="default"}`,
 		fmt.Sprintf(`attachment_info{id=%q,slave_pod=%q,target_container=%q,target_namespace="default",target_pod=%q,uuid=%q} 1`,
 			a.ID, a.SlavePod, c.Name, c.Pod, a.GPU.UUID))
@@ -223,5 +242,5 @@ func metricsAndSubscribersOutliveAKubeletThatMoves(s *scene) {
 	s.awaitAllBut(a)
 	s.detach(c)
 	s.wantText(s.lifeOf(c, events.Next), plainLife)
-	awaitSeries(attaches, `attachments_ended_total{reason="detached"} 1`)
+	s.awaitSeries(attaches, `attachments_ended_total{reason="detached"} 1`)
 }

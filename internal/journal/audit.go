@@ -1,0 +1,25 @@
+package journal
+
+import (
+	"log/slog"
+	"strings"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// Audit writes the line for a request to change something. log has who asked, and for what.
+func Audit(log *slog.Logger, method string, result api.Result, err error, took time.Duration) {
+	log.Info(method, outcome(result, err), "duration", took.Round(time.Microsecond), "audit", true)
+}
+
+func outcome(result api.Result, err error) slog.Attr {
+	if err != nil {
+		return slog.Group("", "outcome", string(api.AsError(err).Kind), "error", err.Error())
+	}
+	var gpus, pods []string
+	for _, a := range result.Attachments {
+		gpus, pods = append(gpus, a.GPU.UUID), append(pods, a.Namespace+"/"+a.Pod)
+	}
+	return slog.Group("", "outcome", "ok", "gpus", strings.Join(gpus, ","), "pods", strings.Join(pods, ","))
+}
