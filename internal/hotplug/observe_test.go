@@ -2,6 +2,8 @@ package hotplug
 
 import (
 	"context"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -10,6 +12,7 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/chargeback"
@@ -70,4 +73,29 @@ func TestAnObserverSeesStatesThatAreNotInTheLedger(t *testing.T) {
 			t.Errorf("saw %q, want %q", states, want)
 		}
 	})
+}
+
+func TestTheChargebackRecordSaysWhichTermEndedAnAttachment(t *testing.T) {
+	for _, c := range []struct {
+		reason string
+		terms  api.AttachRequest
+	}{
+		{"expired", api.AttachRequest{TTL: span(time.Hour)}},
+		{"idle", api.AttachRequest{Idle: span(time.Hour)}},
+		{"idle", api.AttachRequest{Idle: span(time.Hour), IdlePolicy: api.IdleCompute}},
+	} {
+		lent(t, c.reason+" "+string(c.terms.IdlePolicy), c.terms, func(t *testing.T, s scene) {
+			dir, a := t.TempDir(), s.list()[0]
+			s.m.Observe(chargeback.Open(dir, slog.New(slog.DiscardHandler)).Update)
+			s.wait(2 * time.Hour)
+			text, err := os.ReadFile(filepath.Join(dir, "2000-01.jsonl"))
+			var r chargeback.Record
+			if err := errors.Join(err, json.Unmarshal(text, &r)); err != nil { // which refuses a second record
+				t.Fatalf("the records are %q: %v", text, err)
+			}
+			if late := r.End.Sub(a.AttachedAt) - time.Hour; r.ID != a.ID || r.Reason != c.reason || late < 0 || late > 2*longestSample {
+				t.Errorf("%+v has the record %+v", a, r)
+			}
+		})
+	}
 }

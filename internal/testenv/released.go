@@ -9,7 +9,7 @@ import (
 
 const (
 	releasedFile  = "testdata/released.txt"
-	recordCommand = "RECORD_RELEASED=1 go test -run '^TestReleased$' ./api ./internal/cli ./internal/config ./internal/server"
+	recordCommand = "RECORD_RELEASED=1 go test -run '^TestReleased$' ./api ./internal/cli ./internal/config ./internal/selfservice ./internal/server"
 )
 
 // Released holds facts about a public interface, one a line, against those that the package has released.
