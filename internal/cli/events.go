@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -33,7 +34,7 @@ func (a *app) eventsCommand() *cobra.Command {
 				a.printEvent(e)
 			}
 			if follow {
-				return a.follow(ctx, events)
+				return a.follow(events)
 			}
 			if len(events.Recent) == 0 && a.output == outputTable {
 				a.notef("No events since the daemon started.")
@@ -45,7 +46,7 @@ func (a *app) eventsCommand() *cobra.Command {
 	return cmd
 }
 
-func (a *app) follow(ctx context.Context, events *api.Subscription) error {
+func (a *app) follow(events *api.Subscription) error {
 	for {
 		if err := a.flush(); err != nil {
 			a.out.Reset()
@@ -54,7 +55,7 @@ func (a *app) follow(ctx context.Context, events *api.Subscription) error {
 			return nil
 		}
 		e, err := events.Next()
-		if ctx.Err() != nil { // the usual way to end it
+		if errors.Is(err, context.Canceled) { // the usual way to end it
 			return nil
 		} else if err != nil {
 			return a.failOnALine(err)
