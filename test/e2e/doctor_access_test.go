@@ -46,20 +46,14 @@ func (s *scene) nodeAgent() (agent testnode.Container) {
 	return agent
 }
 
-// awaitListed waits until the runtime calls the containers running, which is a moment after they run.
-func (s *scene) awaitListed(containers ...testnode.Container) {
-	for _, c := range containers {
-		s.awaitPodStatus(c.Namespace, c.Pod, "runs", func(status corev1.PodStatus) bool { return status.Phase == corev1.PodRunning })
-	}
-}
-
 func doctorNamesTrespassers(s *scene) {
 	asksForAll := func(pod *corev1.Pod) {
 		pod.Spec.Containers[0].Env = []corev1.EnvVar{{Name: "NVIDIA_VISIBLE_DEVICES", Value: "all"}}
 	}
 	pods := []*corev1.Pod{s.create("hooked", asksForAll), s.create("privileged", asPrivileged), s.create("unhooked", asksForAll), s.create("owner", testnode.WithGPUs(1))}
 	agent, hooked, privileged := s.nodeAgent(), s.AwaitPod(pods[0]), s.AwaitPod(pods[1])
-	s.awaitListed(agent, hooked, privileged, s.AwaitPod(pods[2]), s.AwaitPod(pods[3]))
+	s.AwaitPod(pods[2])
+	s.AwaitPod(pods[3])
 	gpus := s.inventory()
 	s.prependRule(s.cgroupOf(hooked, "devices"), 195, int32(gpus[1].Minor)) // as NVIDIA's hook would
 
@@ -81,7 +75,6 @@ func doctorNamesTrespassers(s *scene) {
 func attachWarnsOfAGPUInUse(s *scene) {
 	pods := []*corev1.Pod{s.create("target"), s.create("squatter", asPrivileged)}
 	agent, c, squatter := s.nodeAgent(), s.AwaitPod(pods[0]), s.AwaitPod(pods[1])
-	s.awaitListed(agent, c, squatter)
 	gpus := slices.DeleteFunc(s.inventory(), func(gpu api.GPU) bool { return gpu.UUID == s.stage.resident.attachment.GPU.UUID })
 	s.hold(agent, "hold", device(api.Attachment{GPU: gpus[0]}))
 	h := s.hold(squatter, "hold", device(api.Attachment{GPU: gpus[0]}))
@@ -115,7 +108,6 @@ func doctorChecksAPod(s *scene) {
 	c := s.pod("target", testnode.WithShell, testnode.WithGPUs(1), testnode.WithContainer("sidecar"), func(pod *corev1.Pod) {
 		pod.Spec.Containers[0].Env = []corev1.EnvVar{{Name: "CUDA_VISIBLE_DEVICES", Value: "0"}}
 	})
-	s.awaitListed(c)
 	own, a := s.ownGPUs(c)[0], s.attach(c, "-c", "main", count(free-1))[0]
 	d := s.doctor(c.Target())
 	s.must(errors.Join(d.blames(), d.has("pod-gpus", api.CheckWarn, "CUDA_VISIBLE_DEVICES", "unset it"),

@@ -5,14 +5,10 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"runtime"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
 	admissionv1 "k8s.io/api/admission/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -77,19 +73,7 @@ func doctorNamesAWebhook(s *scene) {
 
 // serveOnNode serves HTTPS on the node's own loopback.
 func (s *scene) serveOnNode(handler http.HandlerFunc) *httptest.Server {
-	namespace, err := os.Open(s.Path("/proc/1/ns/net"))
-	s.must(err)
-	defer namespace.Close()
-	server, done := &httptest.Server{Config: &http.Server{Handler: handler}}, make(chan error)
-	go func() {
-		runtime.LockOSThread() // and never unlocked, so that the thread ends with the goroutine
-		err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET)
-		if err == nil {
-			server.Listener, err = net.Listen("tcp", "127.0.0.1:0")
-		}
-		done <- err
-	}()
-	s.must(<-done)
+	server := &httptest.Server{Listener: s.Listen(), Config: &http.Server{Handler: handler}}
 	server.StartTLS()
 	s.Cleanup(server.Close)
 	return server
@@ -175,7 +159,7 @@ func doctorNamesALackOfPodSlots(s *scene) {
 }
 
 func doctorNamesWhatSelfServiceLacks(s *scene) {
-	restore := s.replaceConfig("[self_service]\nnamespaces = ['ml']")
+	restore := s.editConfig("[self_service]\nnamespaces = ['ml']")
 	s.Exec("systemctl", "restart", testnode.Daemon)
 	s.awaitFinding("self-service", api.CheckFail, "list pods", "gpuhotplugctl setup --self-service")
 	s.Exec("gpuhotplugctl", "setup", "--self-service", "--kubeconfig", testnode.AdminKubeconfig)

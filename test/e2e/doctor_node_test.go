@@ -38,24 +38,16 @@ func doctorWorksWithoutTheDaemon(s *scene) {
 		d.has("pod", api.CheckOK, "can be given"), d.has("pod-gpus", api.CheckOK, r.attachment.GPU.UUID, "can open it")))
 	s.wantError(s.Ctl("doctor", "Not_a_pod"), api.ErrInvalid, "not a valid pod name")
 
-	restore := s.replaceConfig("cri_sockt = '/x'")
+	restore := s.editConfig("cri_sockt = '/x'")
 	s.must(s.doctor().has("config", api.CheckFail, "config.toml", "cri_socket"))
 	restore()
 	s.must(equal("the daemon's files", files(), before))
 
 	start()
 	s.AwaitReady()
-	restore = s.replaceConfig("cri_sockt = '/x'")
+	restore = s.editConfig("cri_sockt = '/x'")
 	s.awaitFinding("config", api.CheckWarn, "would not start again", "cri_socket")
 	restore()
-}
-
-// replaceConfig leaves a running daemon as it is.
-func (s *scene) replaceConfig(text string) (restore func()) {
-	const file = "/etc/gpuhotplug/config.toml"
-	before := s.Exec("cat", file)
-	s.WriteFile(file, text+"\n")
-	return s.untilEnd(func() { s.WriteFile(file, before+"\n") })
 }
 
 func doctorNamesABrokenDriver(s *scene) {
@@ -109,7 +101,7 @@ func doctorNamesWrongSockets(s *scene) {
 		{"kubelet", "kubelet_dir = '/run/nothing'", "/run/nothing/pod-resources/kubelet.sock is missing", "the kubelet is in /var/lib/kubelet"},
 		{"kubelet", "kubelet_dir = '/run/other'", "does not serve PodResources", "the kubelet is in /var/lib/kubelet"},
 	} {
-		restore := s.replaceConfig(c[1])
+		restore := s.editConfig(c[1])
 		s.Exec("systemctl", "restart", testnode.Daemon)
 		s.awaitFinding(c[0], api.CheckFail, c[2:]...)
 		restore()
