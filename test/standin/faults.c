@@ -1,11 +1,15 @@
-// Makes calls fail or hang as the faults file says: "FUNCTION GPU ACTION" a line.
+// Makes calls fail, hang or take their time as the faults file says: "FUNCTION GPU ACTION" a line.
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "standin.h"
 
-enum { HANG = -1, MALFORMED = -2 };
+// An action is an nvmlReturn_t, one of these, or DELAY less the milliseconds to wait.
+enum { HANG = -1, MALFORMED = -2, DELAY = -3 };
+enum { LONGEST_DELAY_MS = 60 * 1000 };
 
 // "nvmlInit" also names nvmlInit_v2, because callers do not choose the version that their binding uses.
 static bool names_function(const char *pattern, const char *function) {
@@ -24,6 +28,7 @@ static int parse_action(const char *action) {
   if (strcmp(action, "lost") == 0) return NVML_ERROR_GPU_IS_LOST;
   char *end;
   long code = strtol(action, &end, 10);
+  if (end != action && strcmp(end, "ms") == 0) return code >= 0 && code <= LONGEST_DELAY_MS ? DELAY - code : MALFORMED;
   return *end == '\0' && code >= 0 && code <= NVML_ERROR_UNKNOWN ? code : MALFORMED;
 }
 
@@ -33,11 +38,18 @@ static int first_match(FILE *file, const char *function, const char *uuid) {
     int action = MALFORMED;
     if (sscanf(line, "%127s %95s %15s", function_pattern, gpu_pattern, word) == 3) action = parse_action(word);
     if (action == MALFORMED) { // ignoring it would let a test pass without its fault
-      fprintf(stderr, "nvml stand-in: faults: want \"FUNCTION GPU CODE|hang|lost\", got \"%s\"\n", line);
+      fprintf(stderr, "nvml stand-in: faults: want \"FUNCTION GPU CODE|hang|lost|DELAYms\", got \"%s\"\n", line);
       return NVML_ERROR_UNKNOWN;
     }
     if (names_function(function_pattern, function) && names_gpu(gpu_pattern, uuid)) return action;
   }
+  return NVML_SUCCESS;
+}
+
+// A Go caller's threads get signals, which cut a sleep short.
+static nvmlReturn_t delay(long ms) {
+  struct timespec left = {.tv_sec = ms / 1000, .tv_nsec = ms % 1000 * 1000 * 1000};
+  while (nanosleep(&left, &left) != 0 && errno == EINTR) continue;
   return NVML_SUCCESS;
 }
 
@@ -47,6 +59,7 @@ nvmlReturn_t fault(const char *function, const char *uuid) {
     if (!file) return NVML_SUCCESS;
     int action = first_match(file, function, uuid);
     fclose(file);
+    if (action <= DELAY) return delay(DELAY - action);
     if (action != HANG) return action;
     usleep(10 * 1000);
   }
