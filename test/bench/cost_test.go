@@ -1,0 +1,136 @@
+//go:build bench
+
+package bench
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+const (
+	// sweep is how often the daemon checks its attachments unasked.
+	sweep       = 15 * time.Second
+	metricsPort = "9479"
+)
+
+func (b *bench) atRest() {
+	defer b.audit()()
+	defer b.detach(b.attach(b.giver, many-2, false))
+	b.settle()
+	time.Sleep(aftermath)
+	daemon, window := b.daemon(), sweep*time.Duration(min(4, 1+b.rounds/10))
+	before := b.cpuTime()
+	own, _ := b.requestsDuring(func() { time.Sleep(window) })
+	share, resident := 100*float64(b.cpuTime()-before)/float64(window), b.residentMiB(daemon)
+	maps.DeleteFunc(own, func(kind string, _ int) bool { return strings.HasPrefix(kind, "watch ") })
+
+	name := fmt.Sprintf("at rest with %d GPUs for %v: ", many, window)
+	b.note(row{measure: name + "resident", figure: fmt.Sprintf("%.1f MiB", resident), target: "at most 30 MiB", met: resident <= 30})
+	b.note(row{measure: name + "CPU", figure: fmt.Sprintf("%.3f%% of a core", share), target: "under 0.1%", met: share < 0.1})
+	b.note(row{measure: name + "API requests but watches", figure: own.String(), target: "none", met: len(own) == 0})
+}
+
+// cpuTime reads the unit's cgroup, which counts finer than the ticks in /proc and includes threads that have ended.
+func (b *bench) cpuTime() time.Duration {
+	stat := b.read(b.Path("/sys/fs/cgroup/system.slice/" + testnode.Daemon + ".service/cpu.stat"))
+	return time.Duration(b.number(stat, "usage_usec")) * time.Microsecond
+}
+
+func (b *bench) residentMiB(process string) float64 {
+	return b.number(b.read(process+"/status"), "VmRSS:") / 1024
+}
+
+// number returns the value on the line that starts with a key.
+func (b *bench) number(text, key string) float64 {
+	b.t.Helper()
+	for line := range strings.Lines(text) {
+		if words := strings.Fields(line); len(words) > 1 && words[0] == key {
+			value, err := strconv.ParseFloat(words[1], 64)
+			b.must(err)
+			return value
+		}
+	}
+	b.t.Fatalf("no %s in:\n%s", key, text)
+	return 0
+}
+
+// gauge is something that could leak. It may grow by the factor slack.
+type gauge struct {
+	name         string
+	value, slack float64
+}
+
+// endurance looks halfway too, which tells a cache that has filled from a leak.
+func (b *bench) endurance() {
+	b.WriteFile("/etc/gpuhotplug/config.toml", fmt.Sprintf("metrics_address = %q\n", metricsPort))
+	b.Exec("systemctl", "restart", testnode.Daemon)
+	b.AwaitReady()
+	c := b.pod("cycled", withGlibc)
+	after := func(cycles int) []gauge {
+		for range cycles {
+			start := time.Now()
+			b.detach(b.attach(c, 1, false))
+			b.record(cycle, start)
+		}
+		b.settle()
+		time.Sleep(aftermath)
+		return b.gauges(c)
+	}
+	// The first cycle opens the connections that the daemon keeps.
+	first, half, last := after(1), after(b.cycles/2), after(b.cycles-b.cycles/2)
+	for i, g := range first {
+		b.note(row{
+			measure: fmt.Sprintf("before, amid and after %d cycles: %s", b.cycles, g.name),
+			figure:  fmt.Sprintf("%.0f, %.0f, %.0f", g.value, half[i].value, last[i].value),
+			ratio:   fmt.Sprintf("%.2f x before", last[i].value/g.value),
+			target:  fmt.Sprintf("at most %g x", g.slack), met: last[i].value <= g.value*g.slack,
+		})
+	}
+}
+
+func (b *bench) gauges(c testnode.Container) []gauge {
+	daemon := b.daemon()
+	descriptors, err := os.ReadDir(daemon + "/fd")
+	b.must(err)
+	mounts := b.read(daemon+"/mountinfo") + b.read(b.Path(fmt.Sprintf("/proc/%d/mountinfo", c.PID)))
+	metrics := b.scrape()
+	return []gauge{
+		{"resident KiB", 1024 * b.residentMiB(daemon), 1.1},
+		{"heap goal in KiB", b.number(metrics, "go_memstats_next_gc_bytes") / 1024, 1.1},
+		{"descriptors", float64(len(descriptors)), 1},
+		{"goroutines", b.number(metrics, "go_goroutines"), 1},
+		{"eBPF programs of the machine", float64(b.programs()), 1},
+		{"mounts of the daemon and the container", float64(strings.Count(mounts, "\n")), 1},
+		{"bytes of the ledger", float64(len(b.read(b.Path("/var/lib/gpuhotplug/ledger.json")))), 1.1},
+	}
+}
+
+func (b *bench) scrape() string {
+	resp, err := b.HTTP().Get("http://127.0.0.1:" + metricsPort + "/metrics")
+	b.must(err)
+	defer resp.Body.Close()
+	text, err := io.ReadAll(resp.Body)
+	b.must(err)
+	return string(text)
+}
+
+// programs counts all of the kernel's, since a leaked one may be attached to nothing.
+func (b *bench) programs() (count int) {
+	for id := ebpf.ProgramID(0); ; count++ {
+		var err error
+		if id, err = ebpf.ProgramGetNextID(id); errors.Is(err, os.ErrNotExist) {
+			return count
+		}
+		b.must(err)
+	}
+}

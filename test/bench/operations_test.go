@@ -1,0 +1,106 @@
+//go:build bench
+
+package bench
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+const (
+	faultsFile = "/etc/nvml-standin/faults"
+	initDelay  = time.Second
+)
+
+func (b *bench) interleaved() {
+	usual := b.wants("attach", "detach", "move", "nvml")
+	b.interleave(b.rounds,
+		trial{wanted: usual || b.wants("cli", "first"), run: func() { b.floor(floor, 1, 1) }},
+		trial{wanted: usual, run: b.overSocket},
+		trial{wanted: b.wants("move"), run: b.moveOne},
+		trial{wanted: b.wants("list"), run: b.listAll},
+		trial{wanted: b.wants("cli"), run: b.throughCLI},
+		trial{wanted: b.wants("baseline", "list"), heavy: true, run: b.baseline},
+		trial{wanted: b.wants("baseline"), heavy: true, run: b.restart},
+		trial{wanted: b.wants("first"), heavy: true, run: b.firstAttach},
+		trial{wanted: b.wants("nvml"), heavy: true, run: b.slowDriver},
+		trial{wanted: b.wants("eight"), heavy: true, run: func() { b.floor(floorSingly, many, 1) }},
+		trial{wanted: b.wants("eight"), heavy: true, run: func() { b.floor(floorGang, 1, many) }},
+		trial{wanted: b.wants("eight"), heavy: true, run: func() { b.attachMany(attachSingly, detachSingly, false) }},
+		trial{wanted: b.wants("eight"), heavy: true, run: func() { b.attachMany(attachGang, detachGang, true) }},
+	)
+}
+
+func (b *bench) overSocket() {
+	var got []api.Attachment
+	b.phased(attach, func() { got = b.attach(b.giver, 1, false) })
+	b.phased(detach, func() { b.detach(got) })
+}
+
+func (b *bench) moveOne() {
+	got := b.attach(b.giver, 1, false)
+	b.phased(move, func() { got = b.move(got[0], b.taker) })
+	b.detach(got)
+}
+
+func (b *bench) listAll() {
+	b.timed(list, func() {
+		result, err := b.Client().List(b.t.Context(), api.ListRequest{})
+		b.expect(2, result.Attachments, err)
+	})
+	start := time.Now()
+	b.ctl(2, "list")
+	b.record(list+byCLI, start)
+}
+
+func (b *bench) throughCLI() {
+	var got []api.Attachment
+	b.phased(attach+byCLI, func() { got = b.ctl(1, "attach", b.giver.Pod) })
+	b.phased(detach+byCLI, func() { b.ctl(1, "detach", b.giver.Pod, "--gpu", got[0].GPU.UUID) })
+}
+
+// ctl runs the node's gpuhotplugctl from outside, since entering the node takes longer than the command.
+func (b *bench) ctl(count int, args ...string) []api.Attachment {
+	b.t.Helper()
+	out, err := exec.Command(b.Path("/usr/bin/gpuhotplugctl"), append(args, "-o", "json", "--socket", b.Path(api.DefaultSocket))...).Output()
+	if err != nil {
+		b.t.Fatalf("gpuhotplugctl %q: %v: %s", args, err, out)
+	}
+	return b.expect(count, testnode.ParseAnswer(testnode.Output{Stdout: string(out)}).Attachments, nil)
+}
+
+func (b *bench) firstAttach() {
+	c := b.RunPod(testnode.NewPod("fresh-"+fmt.Sprint(len(b.times[attachFirst])), withGlibc))
+	defer b.ForceDeletePod(c.Namespace, c.Pod)
+	b.settle()
+	var got []api.Attachment
+	b.phased(attachFirst, func() { got = b.attach(c, 1, false) })
+	files, err := os.ReadDir(b.Path(fmt.Sprintf("/proc/%d/root/.gpuhotplug", c.PID)))
+	if err != nil || len(files) < extraLibraries {
+		b.t.Fatalf("the container has %d of the driver's files (%v), want over %d", len(files), err, extraLibraries)
+	}
+	b.phased(detachLast, func() { b.detach(got) })
+}
+
+func (b *bench) attachMany(there, back string, gang bool) {
+	var got []api.Attachment
+	b.timed(there, func() { got = b.attach(b.giver, many, gang) })
+	b.timed(back, func() { b.detach(got) })
+}
+
+func (b *bench) slowDriver() {
+	b.WriteFile(faultsFile, fmt.Sprintf("nvmlInit * %[1]dms\nnvmlInitWithFlags * %[1]dms\n", initDelay.Milliseconds()))
+	defer b.WriteFile(faultsFile, "")
+	start := time.Now()
+	if b.Exec("nvidia-smi", "-L"); time.Since(start) < initDelay {
+		b.t.Fatal("the stand-in's nvmlInit took no time: run test/node/install")
+	}
+	var got []api.Attachment
+	b.timed(attach+slowInit, func() { got = b.attach(b.giver, 1, false) })
+	b.timed(detach+slowInit, func() { b.detach(got) })
+}

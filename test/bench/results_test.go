@@ -1,0 +1,133 @@
+//go:build bench
+
+package bench
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"time"
+)
+
+// The names of series, and endings for them.
+const (
+	floor        = "floor"
+	floorSingly  = "floor, 8 singly"
+	floorGang    = "floor, 8 as a gang"
+	baseline     = "baseline"
+	restart      = "restart"
+	attach       = "attach"
+	attachFirst  = "first attach, with 60 driver files"
+	attachSingly = "attach, 8 singly"
+	attachGang   = "attach, 8 as a gang"
+	detach       = "detach"
+	detachLast   = "last detach, with 60 driver files"
+	detachSingly = "detach, 8 singly"
+	detachGang   = "detach, 8 as a gang"
+	move         = "move"
+	list         = "list"
+	cycle        = "attach and detach, back to back"
+
+	deleted  = ", delete"
+	dropped  = ", delete until the kubelet has dropped it"
+	byCLI    = ", CLI"
+	slowInit = ", slow nvmlInit"
+)
+
+func amongPods(count int) string      { return fmt.Sprintf("attach, %d pods", count) }
+func amongProcesses(count int) string { return fmt.Sprintf("detach, %d processes", count) }
+
+type series []time.Duration
+
+// percentile is by nearest rank, so the 99th of fewer than 100 samples is the slowest.
+func (s series) percentile(p float64) time.Duration {
+	return slices.Sorted(slices.Values(s))[int(math.Ceil(p/100*float64(len(s))))-1]
+}
+
+func milliseconds(d time.Duration) string { return fmt.Sprintf("%.1f ms", d.Seconds()*1000) }
+
+// row is a line of the table. met counts only with a target.
+type row struct {
+	measure, figure, ratio, target string
+	met                            bool
+}
+
+type results struct {
+	times map[string]series
+	// others are the rows that are not times.
+	others []row
+}
+
+func (r *results) add(name string, took time.Duration) { r.times[name] = append(r.times[name], took) }
+func (r *results) note(line row)                       { r.others = append(r.others, line) }
+
+// rows has what was measured, and leaves out the rest.
+func (r *results) rows() []row {
+	return slices.Concat(
+		r.plain(floor), r.plain(floor+deleted), r.plain(floor+dropped), r.plain(baseline), r.plain(restart),
+		r.against(attach, floor, 50, 2), r.against(attach, floor, 99, 3),
+		r.against(attach, baseline, 50, 1.0/20), r.against(attach, restart, 50, 0), r.byPhase(attach),
+		r.against(attach+byCLI, floor, 50, 0), r.byPhase(attach+byCLI),
+		r.against(attachFirst, floor, 50, 3), r.byPhase(attachFirst),
+		r.plain(floorSingly), r.against(attachSingly, floorSingly, 50, 1.5),
+		r.plain(floorGang), r.against(attachGang, floorGang, 50, 1.5),
+		r.against(detach, floor+deleted, 50, 2), r.byPhase(detach),
+		r.against(detach+byCLI, floor+deleted, 50, 0), r.byPhase(detach+byCLI),
+		r.against(detachLast, floor+deleted, 50, 2), r.byPhase(detachLast),
+		r.against(detachSingly, floorSingly+deleted, 50, 0), r.against(detachGang, floorGang+deleted, 50, 0),
+		r.against(move, attach, 50, 1), r.byPhase(move),
+		r.against(list, baseline, 50, 1.0/100), r.against(list+byCLI, baseline, 50, 1.0/20),
+		r.unpaid(attach), r.against(detach+slowInit, detach, 50, 0),
+		r.plain(amongPods(10)), r.against(amongPods(100), amongPods(10), 50, 1.3),
+		r.plain(amongProcesses(100)), r.against(amongProcesses(1000), amongProcesses(100), 50, 10),
+		r.plain(cycle), r.others,
+	)
+}
+
+func (r *results) plain(name string) []row {
+	s := r.times[name]
+	if len(s) == 0 {
+		return nil
+	}
+	return []row{{measure: name, figure: fmt.Sprintf("%s, p99 %s, n=%d", milliseconds(s.percentile(50)), milliseconds(s.percentile(99)), len(s))}}
+}
+
+func (r *results) byPhase(name string) (rows []row) {
+	for _, phase := range phases() {
+		rows = append(rows, r.plain(name+": "+phase)...)
+	}
+	return rows
+}
+
+// against compares a percentile of two series. A limit of 0 sets no target.
+func (r *results) against(name, reference string, percentile, limit float64) []row {
+	rows := r.plain(name)
+	if rows == nil || len(r.times[reference]) == 0 {
+		return rows
+	}
+	ratio := float64(r.times[name].percentile(percentile)) / float64(r.times[reference].percentile(percentile))
+	if percentile != 50 {
+		reference = fmt.Sprintf("p%g of %s", percentile, reference)
+	}
+	rows[0].ratio = factor(ratio) + " " + reference
+	if limit > 0 {
+		rows[0].target, rows[0].met = "at most "+factor(limit), ratio <= limit
+	}
+	return rows
+}
+
+func factor(ratio float64) string {
+	if ratio < 0.2 {
+		return fmt.Sprintf("1/%.0f x", 1/ratio)
+	}
+	return fmt.Sprintf("%.3g x", ratio)
+}
+
+// unpaid shows whether an operation waits for nvmlInit: one that does cannot be faster than the delay.
+func (r *results) unpaid(name string) []row {
+	rows := r.against(name+slowInit, name, 50, 0)
+	if rows != nil {
+		rows[0].target, rows[0].met = fmt.Sprintf("under its delay of %v", initDelay), r.times[name+slowInit].percentile(50) < initDelay
+	}
+	return rows
+}

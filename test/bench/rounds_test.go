@@ -1,0 +1,76 @@
+//go:build bench
+
+package bench
+
+import (
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// seldom is the number of rounds for each turn of a heavy trial.
+const seldom = 5
+
+// trial takes a sample of some series, and leaves the node's GPUs as they were.
+type trial struct {
+	wanted bool
+	// heavy takes seconds, and leaves the kubelet work that no rest would cover.
+	heavy bool
+	run   func()
+}
+
+// interleave runs the trials in a new order each round, so that none always inherits another's leftovers.
+func (b *bench) interleave(rounds int, trials ...trial) {
+	trials = slices.DeleteFunc(trials, func(t trial) bool { return !t.wanted })
+	for round := range rounds {
+		for _, i := range rand.Perm(len(trials)) {
+			if t := trials[i]; !t.heavy {
+				t.run()
+			} else if round%seldom == 0 {
+				t.run()
+				b.settle()
+			}
+		}
+	}
+}
+
+// timed rests, and then adds the time that do takes to a series.
+func (b *bench) timed(name string, do func()) (start, end time.Time) {
+	b.rest()
+	start = time.Now()
+	do()
+	return start, b.record(name, start)
+}
+
+func (b *bench) record(name string, start time.Time) (end time.Time) {
+	end = time.Now()
+	b.add(name, end.Sub(start))
+	return end
+}
+
+// phased is timed with a series for each phase. It reads the events afterwards, since a subscriber would slow the daemon.
+func (b *bench) phased(name string, do func()) {
+	since, end := b.timed(name, do)
+	feed, err := b.Client().Subscribe(b.t.Context(), api.SubscribeRequest{Recent: true})
+	b.must(err)
+	feed.Close()
+	phase, spent := "checking", map[string]time.Duration{}
+	for _, event := range feed.Recent {
+		if event.Attachment == nil || event.Time.Before(since) || event.Time.After(end) {
+			continue
+		}
+		spent[phase] += event.Time.Sub(since)
+		phase, since = string(event.Attachment.State), event.Time
+	}
+	spent["answering"] = end.Sub(since)
+	for phase, took := range spent {
+		b.add(name+": "+phase, took)
+	}
+}
+
+// phases lists what an operation can spend time on: its attachments' states, and the time before and after them.
+func phases() []string {
+	return []string{"checking", "revoking", "reserving", "granting", "attached", "releasing", "detached", "answering"}
+}
