@@ -59,7 +59,7 @@ const (
 	StateReleasing AttachmentState = "releasing"
 	// StatePlanned appears only in the result of a dry run. It has no ID, and a GPU only if one was named.
 	StatePlanned AttachmentState = "planned"
-	// StateDetached appears only in the result of a detach, or of a late retry.
+	// StateDetached is gone. It appears only in results and events.
 	StateDetached AttachmentState = "detached"
 )
 
@@ -74,28 +74,3 @@ type Result struct {
 type ListResult struct {
 	Attachments []Attachment `json:"attachments"`
 }
-
-// Warning is something that the caller should know of a request that succeeded.
-type Warning struct {
-	// Code is stable across releases.
-	Code    string `json:"code"`
-	Message string `json:"message"`
-}
-
-// The codes of warnings.
-const (
-	// WarnNotEnforced says that the container can open the GPU with or without an attachment.
-	WarnNotEnforced = "not-enforced"
-	// WarnEndedInit says that a forced detach ended the container's first process.
-	WarnEndedInit = "ended-pid-1"
-	// WarnNodeLeft says that a device node could not be removed from the container. It opens nothing.
-	WarnNodeLeft = "node-left"
-	// WarnSELinux says that SELinux may keep the workload from opening the GPU.
-	WarnSELinux = "selinux"
-	// WarnNoUVM says that the host has no nvidia-uvm device, which CUDA needs.
-	WarnNoUVM = "no-uvm"
-	// WarnNeverIdle says that the driver cannot tell when the GPU is idle, so that it will not be returned for that.
-	WarnNeverIdle = "never-idle"
-	// WarnWouldWait says that the request of a dry run would have to queue.
-	WarnWouldWait = "would-wait"
-)

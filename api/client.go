@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"strings"
@@ -30,18 +31,32 @@ func NewClient(socket string) *Client {
 
 // Attach gives a running container more GPUs, and returns the new attachments.
 func (c *Client) Attach(ctx context.Context, req AttachRequest) (Result, error) {
-	if req.RequestID == "" {
-		req.RequestID = rand.Text()
-	}
+	req.RequestID = cmp.Or(req.RequestID, rand.Text())
 	return call[Result](ctx, c, MethodAttach, req, req.RequestID)
 }
 
 // Detach takes hot-plugged GPUs back, and returns the attachments that it removed.
 func (c *Client) Detach(ctx context.Context, req DetachRequest) (Result, error) {
-	if req.RequestID == "" {
-		req.RequestID = rand.Text()
-	}
+	req.RequestID = cmp.Or(req.RequestID, rand.Text())
 	return call[Result](ctx, c, MethodDetach, req, req.RequestID)
+}
+
+// Scale attaches or detaches until the count is met, and returns the attachments that it added or removed.
+func (c *Client) Scale(ctx context.Context, req ScaleRequest) (Result, error) {
+	req.RequestID = cmp.Or(req.RequestID, rand.Text())
+	return call[Result](ctx, c, MethodScale, req, req.RequestID)
+}
+
+// Move hands GPUs over, and returns the new attachments.
+func (c *Client) Move(ctx context.Context, req MoveRequest) (Result, error) {
+	req.RequestID = cmp.Or(req.RequestID, rand.Text())
+	return call[Result](ctx, c, MethodMove, req, req.RequestID)
+}
+
+// Renew sets when a pod's leases end, and returns the attachments that have one.
+func (c *Client) Renew(ctx context.Context, req RenewRequest) (Result, error) {
+	req.RequestID = cmp.Or(req.RequestID, rand.Text())
+	return call[Result](ctx, c, MethodRenew, req, req.RequestID)
 }
 
 // List returns the node's attachments.

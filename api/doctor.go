@@ -5,9 +5,6 @@ import "context"
 // MethodDoctor checks everything that an attach depends on.
 const MethodDoctor = "doctor"
 
-// WarnInUse says that a container to which the scheduler did not give the GPU is using it.
-const WarnInUse = "in-use"
-
 // DoctorRequest asks for the node's checks and, when it names a pod, for that pod's too.
 type DoctorRequest struct {
 	// Namespace is "default" when empty. It is invalid without Pod.

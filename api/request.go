@@ -80,6 +80,62 @@ type DetachRequest struct {
 	RequestID string `json:"requestID,omitempty"`
 }
 
+// ScaleRequest attaches or detaches until a container has a number of hot-plugged GPUs.
+// Fields without a comment are those of [AttachRequest] for going up, and of [DetachRequest] for going down.
+type ScaleRequest struct {
+	Namespace string `json:"namespace,omitempty"`
+	Pod       string `json:"pod"`
+	Container string `json:"container,omitempty"`
+	PodUID    string `json:"podUID,omitempty"`
+	// Count must be set. It may be 0.
+	Count *int `json:"count"`
+	// Resource, when set, also leaves GPUs of other resources out of the count.
+	Resource   string     `json:"resource,omitempty"`
+	DryRun     bool       `json:"dryRun,omitempty"`
+	Gang       bool       `json:"gang,omitempty"`
+	Wait       Duration   `json:"wait,omitempty"`
+	TTL        *Duration  `json:"ttl,omitempty"`
+	Idle       *Duration  `json:"idle,omitempty"`
+	IdlePolicy IdlePolicy `json:"idlePolicy,omitempty"`
+	Force      bool       `json:"force,omitempty"`
+	Grace      *Duration  `json:"grace,omitempty"`
+	RequestID  string     `json:"requestID,omitempty"`
+}
+
+// MoveRequest hands hot-plugged GPUs to another container, without returning them to the scheduler.
+// Fields without a comment are those of [DetachRequest].
+type MoveRequest struct {
+	// From is all of the pod's containers, unless it names one.
+	From ContainerRef `json:"from"`
+	// To needs no container when the pod has one, or names a default.
+	To        ContainerRef `json:"to"`
+	GPUs      []string     `json:"gpus,omitzero"`
+	Force     bool         `json:"force,omitempty"`
+	Grace     *Duration    `json:"grace,omitempty"`
+	RequestID string       `json:"requestID,omitempty"`
+}
+
+// ContainerRef names a pod of this node, or one of its containers.
+type ContainerRef struct {
+	// Namespace is "default" when empty.
+	Namespace string `json:"namespace,omitempty"`
+	Pod       string `json:"pod"`
+	Container string `json:"container,omitempty"`
+	// PodUID, when set, keeps a late call from reaching a new pod of the same name.
+	PodUID string `json:"podUID,omitempty"`
+}
+
+// RenewRequest sets when a pod's leases end. Fields without a comment are those of [DetachRequest].
+type RenewRequest struct {
+	Namespace string `json:"namespace,omitempty"`
+	Pod       string `json:"pod"`
+	Container string `json:"container,omitempty"`
+	PodUID    string `json:"podUID,omitempty"`
+	// TTL counts from now. GPUs without a lease do not get one.
+	TTL       Duration `json:"ttl"`
+	RequestID string   `json:"requestID,omitempty"`
+}
+
 // ListRequest filters attachments. An empty field matches everything.
 type ListRequest struct {
 	Namespace string `json:"namespace,omitempty"`

@@ -6,23 +6,17 @@ import (
 	"io"
 	"log/slog"
 	"os"
-	"path/filepath"
 	"strings"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
-	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 	"github.com/gpuhotplug/gpuhotplug/internal/doctor"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpu"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/trespass"
 )
-
-func (s *service) Doctor(ctx context.Context, req api.DoctorRequest) (api.DoctorResult, error) {
-	return call(ctx, s, func(n *node, ctx context.Context) (api.DoctorResult, error) { return doctor.Run(ctx, n.doctor, req) })
-}
 
 // wireDoctor comes last in assemble.
 func (n *node) wireDoctor(cfg config.Config, host *container.Host, log *slog.Logger) {
@@ -47,11 +41,7 @@ func openLedger(cfg config.Config, log *slog.Logger) (*ledger.File, error) {
 // examine is --doctor. It assembles a node, and starts nothing of it that changes anything.
 // It prints the result, or an error, as gpuhotplugctl does in JSON.
 func examine(cfg config.Config, cgroups cgroup.Hierarchy) error {
-	follower := discover.Follow(
-		discover.Host{Root: "/", Given: discover.Paths{CRISocket: cfg.CRISocket, KubeletDir: cfg.KubeletDir}},
-		filepath.Join(cfg.StateDir, "kubelet.json"))
-	_, _ = follower.Look() // the checks report what comes of it
-	n, err := assemble(cfg, follower, gpu.New("/", cfg.NVMLLibrary), cgroups, slog.New(slog.DiscardHandler))
+	n, err := assemble(cfg, findKubelet(cfg), gpu.New("/", cfg.NVMLLibrary), cgroups, slog.New(slog.DiscardHandler))
 	if err != nil {
 		return err
 	}
@@ -68,10 +58,4 @@ func examine(cfg config.Config, cgroups cgroup.Hierarchy) error {
 		return json.NewEncoder(os.Stdout).Encode(map[string]*api.Error{"error": api.AsError(err)})
 	}
 	return json.NewEncoder(os.Stdout).Encode(result)
-}
-
-// warnOfUse names other containers that use the GPUs. Self-service goes without, since tenants read its warnings.
-func (n *node) warnOfUse(result api.Result, err error) (api.Result, error) {
-	result.Warnings = append(result.Warnings, n.doctor.Lookout.Warnings(result.Attachments)...)
-	return result, err
 }

@@ -3,13 +3,24 @@ package main
 import (
 	"context"
 	"log/slog"
+	"path/filepath"
 	"time"
 
+	"github.com/gpuhotplug/gpuhotplug/internal/config"
 	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 )
 
 // lookEvery is cheap: while the kubelet runs, a look reads one file of /proc.
 const lookEvery = 500 * time.Millisecond
+
+// findKubelet returns a follower that has had its first look.
+func findKubelet(cfg config.Config) *discover.Follower {
+	follower := discover.Follow(
+		discover.Host{Root: "/", Given: discover.Paths{CRISocket: cfg.CRISocket, KubeletDir: cfg.KubeletDir}},
+		filepath.Join(cfg.StateDir, "kubelet.json"))
+	_, _ = follower.Look() // follow, or doctor's checks, report what comes of it
+	return follower
+}
 
 // follow logs what becomes of the kubelet, and wires the daemon anew whenever the kubelet's paths change.
 func (s *service) follow(ctx context.Context, f *discover.Follower, next func() (*node, error), looked chan<- struct{}, log *slog.Logger) error {

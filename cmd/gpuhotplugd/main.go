@@ -15,7 +15,6 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
-	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpu"
 	"github.com/gpuhotplug/gpuhotplug/internal/journal"
 	"github.com/gpuhotplug/gpuhotplug/internal/notify"
@@ -75,11 +74,7 @@ func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log
 		return err
 	}
 	defer listener.Close()
-	follower := discover.Follow(
-		discover.Host{Root: "/", Given: discover.Paths{CRISocket: cfg.CRISocket, KubeletDir: cfg.KubeletDir}},
-		filepath.Join(cfg.StateDir, "kubelet.json"))
-	_, _ = follower.Look() // follow reports what comes of it
-	driver := gpu.New("/", cfg.NVMLLibrary)
+	follower, driver := findKubelet(cfg), gpu.New("/", cfg.NVMLLibrary)
 	var svc service
 	svc.observers = newObservers(cfg, &svc, log)
 	next := func() (*node, error) {

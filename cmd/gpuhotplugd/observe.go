@@ -55,26 +55,3 @@ func (n *node) record(e target.Event) {
 		n.feed.Notice(e)
 	}
 }
-
-func (s *service) Subscribe(ctx context.Context, req api.SubscribeRequest) (api.Snapshot, <-chan api.Event, error) {
-	return s.observers.feed.Subscribe(ctx, req)
-}
-
-// gpusWithUsage answers the method gpus.
-func (n *node) gpusWithUsage(ctx context.Context) (api.GPUsResult, error) {
-	result, err := n.GPUs(ctx)
-	if err != nil {
-		return result, err
-	}
-	var answering []string
-	for _, gpu := range result.GPUs {
-		if gpu.UUID != "" {
-			answering = append(answering, gpu.UUID)
-		}
-	}
-	usage := n.driver.Usage(answering)
-	for i, gpu := range result.GPUs {
-		result.GPUs[i].Usage = usage[gpu.UUID]
-	}
-	return result, nil
-}

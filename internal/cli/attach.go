@@ -14,6 +14,19 @@ const (
 	dryRunNote  = "Dry run: the checks passed, and nothing was changed."
 )
 
+const attachHelp = `
+
+A process that has already initialised CUDA must be restarted to see a new GPU.
+
+Without -c, the container is the only one, else the one in the pod's annotation kubectl.kubernetes.io/default-container.
+
+The device plugin picks the GPU. So --gpu reserves free GPUs until the wanted one is dealt, and releases the others
+at once. It takes whole GPUs only, and an index is the one that nvidia-smi shows. With --gpu, or beside a GPU that
+does not answer, the GPUs of a --gang are reserved singly.
+
+A dry run checks the pod, the container, the driver, the kubelet's books and that the API server would admit a slave pod.
+It cannot foresee the scheduler, or a file that is in the way in the container's /dev.`
+
 func (a *app) attachCommand() *cobra.Command {
 	var (
 		req   api.AttachRequest
@@ -61,16 +74,11 @@ func (a *app) attachCommand() *cobra.Command {
 		},
 	}
 	flags := cmd.Flags()
-	addPod(cmd, &req.Namespace, &req.Container, "`name` of the container (default: the only one, or the pod's default)")
+	addPod(cmd, &req.Namespace, &req.Container, targetUsage)
 	flags.IntVar(&count, "count", 1, "how many GPUs to add")
 	flags.StringArrayVar(&req.GPUs, "gpu", nil, "this very `GPU`: a UUID, a UUID prefix, an index or a PCI bus ID; repeat it, or separate with commas")
 	addChoice(cmd, &req.Resource, &req.Gang, &req.DryRun)
 	addLoan(cmd, &req.Wait, &req.IdlePolicy)
 	addRequestID(cmd, &req.RequestID)
 	return cmd
-}
-
-func (a *app) printChange(result api.Result) {
-	a.print(result, attachmentRows(result.Attachments))
-	a.printWarnings(result.Warnings)
 }

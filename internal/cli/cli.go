@@ -8,10 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
-
-	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 )
@@ -74,61 +70,4 @@ func (a *app) flush() error {
 	return nil
 }
 
-// rootCommand builds the commands. An error of theirs that has no kind is one of usage.
-func (a *app) rootCommand() *cobra.Command {
-	root := &cobra.Command{
-		Use:   "gpuhotplugctl",
-		Short: "Give a running container GPUs, and take them back",
-		Long:  rootHelp,
-		Args:  noSuchCommand,
-		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
-			a.showProgress(cmd)
-			return a.checkFlags(cmd)
-		},
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if a.output == outputJSON {
-				return errors.New("name a command")
-			}
-			return cmd.Help()
-		},
-		SilenceErrors:              true,
-		SilenceUsage:               true,
-		SuggestionsMinimumDistance: 2,
-	}
-	flags := root.PersistentFlags()
-	flags.StringVar(&a.socket, "socket", cmp.Or(os.Getenv("GPUHOTPLUG_SOCKET"), api.DefaultSocket),
-		"`path` of the daemon's socket; also GPUHOTPLUG_SOCKET")
-	flags.StringVarP(&a.output, "output", "o", outputTable, "output `format`: table or json")
-	root.AddCommand(
-		a.attachCommand(),
-		a.detachCommand(),
-		a.scaleCommand(),
-		a.moveCommand(),
-		a.renewCommand(),
-		a.listCommand(),
-		a.gpusCommand(),
-		a.statusCommand(),
-		a.doctorCommand(),
-		a.eventsCommand(),
-		a.setupCommand(),
-		a.versionCommand(),
-		a.completionCommand(),
-	)
-	a.addCompletion(root)
-	return root
-}
-
 func (a *app) client() *api.Client { return api.NewClient(a.socket) }
-
-func (a *app) checkFlags(cmd *cobra.Command) (err error) {
-	if a.output != outputTable && a.output != outputJSON {
-		return fmt.Errorf("unknown output format %q: use table or json", a.output)
-	}
-	// A script's unset variable must not turn into a default, least of all into "every container".
-	cmd.Flags().Visit(func(flag *pflag.Flag) {
-		if flag.Value.String() == "" {
-			err = fmt.Errorf("--%s is empty: give it a value, or leave it out", flag.Name)
-		}
-	})
-	return err
-}

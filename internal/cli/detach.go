@@ -8,6 +8,13 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 )
 
+const detachHelp = `
+
+A shared GPU leaves with all of its replicas under --gpu; --id takes one of them.
+
+Without --force, a GPU that is held stays attached. The command exits 5 and lists each process: its PID on the host
+and in the container, its command, and whether it computes on the GPU or only has it open.`
+
 func (a *app) detachCommand() *cobra.Command {
 	var req api.DetachRequest
 	cmd := &cobra.Command{

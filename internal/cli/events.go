@@ -49,7 +49,6 @@ func (a *app) eventsCommand() *cobra.Command {
 func (a *app) follow(events *api.Subscription) error {
 	for {
 		if err := a.flush(); err != nil {
-			a.out.Reset()
 			a.exit = exitStatus(api.ErrInternal)
 			a.notef("error: %v", err)
 			return nil

@@ -3,7 +3,6 @@ package cli
 import (
 	"fmt"
 
-	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/setup"
 )
 
@@ -62,10 +61,4 @@ func (a *app) printRemoval(removal setup.Removal, err error) error {
 	}
 	a.printWarnings(removal.Warnings)
 	return nil
-}
-
-func (a *app) printWarnings(warnings []api.Warning) {
-	for _, warning := range warnings {
-		a.notef("warning: %s (%s)", warning.Message, warning.Code)
-	}
 }

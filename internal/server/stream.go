@@ -2,11 +2,9 @@ package server
 
 import (
 	"bufio"
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
-	"io"
 	"net"
 	"sync"
 	"time"
@@ -21,6 +19,12 @@ type stream struct {
 	lines        lineReader
 	writeTimeout time.Duration
 	writing      sync.Mutex
+}
+
+type notification struct {
+	JSONRPC string `json:"jsonrpc"`
+	Method  string `json:"method"`
+	Params  any    `json:"params"`
 }
 
 func newStream(conn *net.UnixConn, writeTimeout time.Duration) *stream {
@@ -90,45 +94,4 @@ func (s *stream) write(v any, send func(line []byte) error) error {
 // writeError exists because the library cannot send a null ID.
 func (s *stream) writeError(id json.RawMessage, err *jsonrpc2.Error) error {
 	return s.WriteObject(map[string]any{"jsonrpc": "2.0", "id": id, "error": err})
-}
-
-const maxRequest = 1 << 20
-
-var errTooLong = errors.New("line too long")
-
-// lineReader yields the lines that are not blank. The last needs no newline.
-type lineReader struct {
-	in *bufio.Reader
-	// skipping is set inside a line that was too long.
-	skipping bool
-}
-
-// next returns errTooLong as soon as a line passes the limit, and can then be called for the line after it.
-func (r *lineReader) next() ([]byte, error) {
-	var line []byte
-	for {
-		chunk, err := r.in.ReadSlice('\n')
-		partial := errors.Is(err, bufio.ErrBufferFull)
-		if err != nil && !partial && !errors.Is(err, io.EOF) {
-			return nil, err
-		}
-		if r.skipping {
-			r.skipping = partial
-		} else {
-			line = append(line, chunk...)
-		}
-		if len(bytes.TrimSuffix(bytes.TrimSuffix(line, []byte("\n")), []byte("\r"))) > maxRequest {
-			r.skipping = partial
-			return nil, errTooLong
-		}
-		if partial {
-			continue
-		}
-		if line = bytes.Trim(line, " \t\r\n"); len(line) > 0 {
-			return line, nil
-		}
-		if err != nil {
-			return nil, err
-		}
-	}
 }

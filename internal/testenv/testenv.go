@@ -1,4 +1,5 @@
-// Package testenv decides which tests this machine can run. Only tests import it.
+// Package testenv has what the tests of several packages share: real cgroups and processes, fake servers, checks,
+// and the decision which tests this machine can run. Only tests import it.
 package testenv
 
 import (

@@ -1,0 +1,42 @@
+package api
+
+// Warning is something that the caller should know of a request that succeeded.
+type Warning struct {
+	// Code is stable across releases.
+	Code    string `json:"code"`
+	Message string `json:"message"`
+}
+
+// The codes of warnings.
+const (
+	// WarnNotEnforced says that the container can open the GPU with or without an attachment.
+	WarnNotEnforced = "not-enforced"
+	// WarnEndedInit says that a forced detach ended the container's first process.
+	WarnEndedInit = "ended-pid-1"
+	// WarnNodeLeft says that a device node could not be removed from the container. It opens nothing.
+	WarnNodeLeft = "node-left"
+	// WarnSELinux says that SELinux may keep the workload from opening the GPU.
+	WarnSELinux = "selinux"
+	// WarnNoUVM says that the host has no nvidia-uvm device, which CUDA needs.
+	WarnNoUVM = "no-uvm"
+	// WarnNeverIdle says that the driver cannot tell when the GPU is idle, so that it will not be returned for that.
+	WarnNeverIdle = "never-idle"
+	// WarnWouldWait says that the request of a dry run would have to queue.
+	WarnWouldWait = "would-wait"
+	// WarnInUse says that a container to which the scheduler did not give the GPU is using it.
+	WarnInUse = "in-use"
+)
+
+// The codes of warnings about the driver's files and CUDA.
+const (
+	// WarnNoDriverFiles says that the container got the devices, but not the driver's libraries and tools.
+	WarnNoDriverFiles = "no-driver-files"
+	// WarnDriverShadowed says that a library of the image is found before the driver's.
+	WarnDriverShadowed = "driver-shadowed"
+	// WarnRestartCUDA names processes that will not see the new GPU if they have already initialised CUDA.
+	WarnRestartCUDA = "restart-cuda"
+	// WarnHiddenGPU says that CUDA_VISIBLE_DEVICES in the container's environment hides a GPU.
+	WarnHiddenGPU = "hidden-gpu"
+	// WarnFilesLeft says that the driver's files could not be removed from the container.
+	WarnFilesLeft = "files-left"
+)

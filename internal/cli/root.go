@@ -1,0 +1,96 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+const rootHelp = `Give a running container GPUs, and take them back. Run it as root on the node of the pod.
+
+A flag with an empty value is an error, so a script's unset variable never selects everything.
+
+Retries:
+A command that changes something sends a request ID, a random one unless --request-id gives it.
+When the outcome is open, after Ctrl-C or because the daemon went away, the error names the ID.
+Repeat the command with it, and the request happens once.
+
+Output and exit status:
+With -o json, stdout holds the result of the socket's method, or
+` + "`" + `{"error": {"kind": ..., "message": ...}}` + "`" + `, also for bad usage. Warnings and hints go to stderr.
+Characters that are not printable are escaped in both formats.
+
+  1  internal      anything else, and a kind that this version does not know
+  2  invalid       bad usage, an ambiguous target, or part of a gang
+  3  not_found     no such pod, running container or GPU here, or that GPU is not hot-plugged there
+  4  insufficient  not enough free GPUs
+  5  busy          processes hold the GPU; the error lists them
+  6  unsupported   this container or host cannot be handled safely
+  7  denied        not root, refused by policy or by the API server, or the node is cordoned
+  8  unavailable   the daemon or something that it needs cannot be reached, or the call was interrupted`
+
+// Commands returns the tree of commands, for the reference to be generated from.
+func Commands() *cobra.Command { return new(app).rootCommand() }
+
+// rootCommand builds the commands. An error of theirs that has no kind is one of usage.
+func (a *app) rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "gpuhotplugctl",
+		Short: "Give a running container GPUs, and take them back",
+		Long:  rootHelp,
+		Args:  noSuchCommand,
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
+			a.showProgress(cmd)
+			return a.checkFlags(cmd)
+		},
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if a.output == outputJSON {
+				return errors.New("name a command")
+			}
+			return cmd.Help()
+		},
+		SilenceErrors:              true,
+		SilenceUsage:               true,
+		SuggestionsMinimumDistance: 2,
+	}
+	flags := root.PersistentFlags()
+	flags.StringVar(&a.socket, "socket", cmp.Or(os.Getenv("GPUHOTPLUG_SOCKET"), api.DefaultSocket),
+		"`path` of the daemon's socket; also GPUHOTPLUG_SOCKET")
+	flags.StringVarP(&a.output, "output", "o", outputTable, "output `format`: table or json")
+	root.AddCommand(
+		a.attachCommand(),
+		a.detachCommand(),
+		a.scaleCommand(),
+		a.moveCommand(),
+		a.renewCommand(),
+		a.listCommand(),
+		a.gpusCommand(),
+		a.statusCommand(),
+		a.doctorCommand(),
+		a.eventsCommand(),
+		a.setupCommand(),
+		a.versionCommand(),
+		a.completionCommand(),
+	)
+	a.addCompletion(root)
+	return root
+}
+
+func (a *app) checkFlags(cmd *cobra.Command) (err error) {
+	if a.output != outputTable && a.output != outputJSON {
+		return fmt.Errorf("unknown output format %q: use table or json", a.output)
+	}
+	// A script's unset variable must not turn into a default, least of all into "every container".
+	cmd.Flags().Visit(func(flag *pflag.Flag) {
+		if flag.Value.String() == "" {
+			err = fmt.Errorf("--%s is empty: give it a value, or leave it out", flag.Name)
+		}
+	})
+	return err
+}

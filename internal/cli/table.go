@@ -1,0 +1,42 @@
+package cli
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"text/tabwriter"
+)
+
+// table is rows of cells.
+type table [][]string
+
+// withoutEmpty drops those of the named columns that have nothing under their heading.
+func (t table) withoutEmpty(headings ...string) table {
+	for _, heading := range headings {
+		i := slices.Index(t[0], heading)
+		if !slices.ContainsFunc(t[1:], func(row []string) bool { return row[i] != "" }) {
+			for r, row := range t {
+				t[r] = slices.Delete(row, i, i+1)
+			}
+		}
+	}
+	return t
+}
+
+// writeTo colours the columns whose heading says that they hold a state.
+func (t table) writeTo(buf *bytes.Buffer, colour bool) {
+	w := tabwriter.NewWriter(buf, 0, 0, 2, ' ', 0)
+	for _, row := range t {
+		cells := make([]string, len(row))
+		for i, cell := range row {
+			cells[i] = cmp.Or(escape(cell), "-")
+			if colour && i < len(t[0]) && slices.Contains([]string{"STATE", "STATUS", "OK"}, t[0][i]) {
+				cells[i] = coloured(cells[i])
+			}
+		}
+		_, _ = fmt.Fprintln(w, strings.Join(cells, "\t"))
+	}
+	_ = w.Flush()
+}
