@@ -82,6 +82,12 @@ log_level = "DEBUG"
 		--docker-socket /docker --nvml-library /nvml.so --driver-files video --kubelet-dir /kubelet --log-level debug --slave-pod-cpu 100m --slave-pod-image pause:3`)...)
 }
 
+func TestNumbersNeedNoQuotes(t *testing.T) {
+	want := defaults()
+	want.MetricsAddress, want.SelfService.MaxTTL = "127.0.0.1:9479", 0
+	wantConfig(t, want, "metrics_address = 9479\nself_service.max_ttl = 0")
+}
+
 func TestLaterSourcesWin(t *testing.T) {
 	want := defaults()
 	t.Setenv("GPUHOTPLUG_SOCKET", "/env")
@@ -102,7 +108,9 @@ func TestBadFileNamesTheLineAndTheFix(t *testing.T) {
 		"[slavepod]":                      `:1: unknown table "slavepod": the nearest valid key is "cpu", under [slave_pod]`,
 		"[[slave_pod]]":                   `:1: unknown table`,
 		"\nlog_level = 'loud'":            `:2: log_level: "loud" is not a log level`,
-		"log_level = 4":                   `:1: log_level: the value must be a string`,
+		"log_level = 4":                   `:1: log_level: "4" is not a log level`,
+		"log_level = true":                `:1: log_level: the value must be a string in quotes, such as "info"`,
+		"self_service.max_ttl = 24":       `:1: self_service.max_ttl: "24" is not a duration`,
 		"state_dir = 'state'":             `:1: state_dir: "state" is not an absolute path`,
 		"socket = ''":                     `:1: socket: "" is not an absolute path`,
 		"socket = '/s '":                  `:1: socket: "/s " has a control character or ends in a space`,

@@ -25,9 +25,11 @@ func (s setting) text(value *unstable.Node) (string, error) {
 	case value.Kind == unstable.String:
 	case kind == unstable.Array:
 		return commaSeparated(value)
-	case value.Kind == kind, value.Kind == unstable.Float: // a float is read as its text, for the sake of cpu = 0.05
+	case value.Kind == unstable.Integer, value.Kind == unstable.Float: // read as text: cpu = 0.05, max_ttl = 0, metrics_address = 9479
 	case kind == unstable.Integer:
 		return "", fmt.Errorf("the value must be a whole number, such as %s", s.value)
+	case s.value == "":
+		return "", errors.New("the value must be a string in quotes")
 	default:
 		return "", fmt.Errorf("the value must be a string in quotes, such as %q", s.value)
 	}
