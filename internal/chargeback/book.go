@@ -33,6 +33,9 @@ type Book struct {
 	mu        sync.Mutex
 	last      []api.Attachment
 	unwritten []Record
+	// young are the attachments that this run of the daemon saw before their start, and that have not ended.
+	// They can have no record, which spares their detach a search of the month's file.
+	young map[string]bool
 }
 
 // Open returns the book in dir, which is made when it is needed.
@@ -61,7 +64,11 @@ func (b *Book) Update(attachments []api.Attachment) {
 			b.end(old)
 		}
 	}
-	b.last = attachments
+	young := map[string]bool{}
+	for _, a := range attachments {
+		young[a.ID] = a.AttachedAt.IsZero() || b.young[a.ID] && running(a)
+	}
+	b.last, b.young = attachments, young
 }
 
 // An attach that was undone has no start, and is neither running nor ended.
@@ -74,7 +81,7 @@ func (b *Book) end(a api.Attachment) {
 		end = b.lastAlive
 	}
 	r := newRecord(a, end)
-	repeated, err := write(b.dir, r)
+	repeated, err := b.write(r)
 	if repeated {
 		return
 	}
@@ -84,6 +91,13 @@ func (b *Book) end(a api.Attachment) {
 		b.log.Error("a chargeback record is in the log only, until it can be written", "id", r.ID, "error", err)
 		b.unwritten = append(b.unwritten[max(0, len(b.unwritten)+1-maxUnwritten):], r)
 	}
+}
+
+func (b *Book) write(r Record) (repeated bool, err error) {
+	if b.young[r.ID] {
+		return false, add(b.dir, r)
+	}
+	return addOnce(b.dir, r)
 }
 
 // Unwritten returns the number of records that the disk has not taken yet.
@@ -115,7 +129,7 @@ func (b *Book) retryOne() bool {
 	if len(b.unwritten) == 0 {
 		return false
 	}
-	if _, err := write(b.dir, b.unwritten[0]); err != nil {
+	if _, err := addOnce(b.dir, b.unwritten[0]); err != nil {
 		return false
 	}
 	b.unwritten = b.unwritten[1:]

@@ -102,6 +102,24 @@ func TestAnEndThatIsSeenAgainAfterACrashHasOneRecord(t *testing.T) {
 	})
 }
 
+func TestOnlyAnAttachmentThatMayHaveARecordIsSearchedFor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dir, a := t.TempDir(), attached("a")
+		ending := in(api.StateReleasing, "detached", a)
+		open(dir).Update(ending) // a search would find this one
+		b := open(dir)
+		for _, list := range [][]api.Attachment{{{ID: a.ID, State: api.StateReserving}}, {a}, ending} {
+			b.Update(list)
+		}
+		wantRecords(t, dir, "a 0s detached", "a 0s detached")
+
+		// The daemon reads its ledger again when the kubelet moves, and a full disk may have kept the end from that.
+		b.Update([]api.Attachment{a})
+		b.Update(ending)
+		wantRecords(t, dir, "a 0s detached", "a 0s detached")
+	})
+}
+
 func TestALineThatWasCutShortIsWrittenAnew(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := t.TempDir()

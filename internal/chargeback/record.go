@@ -15,7 +15,7 @@ const (
 
 // Record is one GPU's time in one container. Billing scripts read it: add fields, and change none.
 type Record struct {
-	// ID is the attachment's. It must stay first: see [file.has].
+	// ID is the attachment's. It must stay first: see [has].
 	ID        string    `json:"id"`
 	Node      string    `json:"node"`
 	Namespace string    `json:"namespace"`
