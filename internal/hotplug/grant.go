@@ -77,14 +77,17 @@ func (p *pass) complete(ctx context.Context, request attachments) error {
 	return err
 }
 
-// undo turns an attach that cannot be finished round. It never kills: a process that has got in is waited for.
+// undo turns an attach that cannot be finished round. A process that has got in is waited for, but
+// no longer than the lease would have run: a tenant must gain nothing by making its attach fail.
 func (p *pass) undo(request attachments, cause error) {
 	p.failed[request[0].Request] = cause
+	p.tellMove(request[0].Request, cause)
+	lease := p.leaseFor(request[0].Terms.TTL)
 	p.parts.Ledger.Note(func(s *ledger.State) {
 		forgetRequests(s, request)
 		s.Attachments = slices.DeleteFunc(s.Attachments, func(a ledger.Attachment) bool { return request.has(a) && a.Phase == ledger.Reserving })
 		request.edit(func(a *ledger.Attachment) {
-			a.Phase, a.Leave = ledger.Revoking, ledger.Leave{Reason: ledger.Undone, OnBusy: ledger.Wait}
+			a.Phase, a.Leave, a.Lease = ledger.Revoking, ledger.Leave{Reason: ledger.Undone, OnBusy: ledger.Wait}, cmp.Or(a.Lease, lease)
 		})(s)
 	})
 }

@@ -3,6 +3,7 @@ package hotplug
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -35,8 +36,9 @@ func (m *Manager) vacated(heirs attachments) bool {
 
 // callOffMoves gives the container back what it was to hand to an heir that is no more.
 func (p *pass) callOffMoves(context.Context) error {
-	sources := where(p.mine(), moving)
-	orphans := slices.DeleteFunc(slices.Clone(sources), p.all().inherit)
+	all := p.all() // one view, since the heir's container is not locked, and its move may end at any moment
+	sources := where(all, func(a ledger.Attachment) bool { return a.Target == p.target && moving(a) })
+	orphans := slices.DeleteFunc(slices.Clone(sources), all.inherit)
 	if len(orphans) < len(sources) {
 		p.lookAgainIn(waitPoll)
 	}
@@ -50,10 +52,12 @@ func (p *pass) callOffMoves(context.Context) error {
 	return nil
 }
 
-// preemptMoves has a detach win over the moves of its GPUs, unless one has reached its heir's container.
+// preemptMoves has a detach win over the moves of its GPUs, unless one has reached a container that the detach leaves alone.
 func preemptMoves(s *ledger.State, chosen attachments, detach request) error {
 	all := attachments(s.Attachments)
-	arriving := slices.DeleteFunc(slices.Clone(all), inPhase(ledger.Reserving))
+	arriving := slices.DeleteFunc(slices.Clone(all), func(a ledger.Attachment) bool {
+		return a.Phase == ledger.Reserving || chosen.has(a) && inPhase(ledger.Revoking, ledger.Releasing)(a)
+	})
 	if sources := where(chosen, moving); len(where(sources, where(all, moving).has)) < len(sources) || slices.ContainsFunc(sources, arriving.inherit) {
 		return api.Errorf(api.ErrUnavailable, "%v is being moved: see `gpuhotplugctl list`, then retry", sources)
 	}
@@ -118,7 +122,8 @@ func (p *pass) relabel(ctx context.Context) (err error) {
 	var done attachments
 	for _, shared := range stale.groupBy(func(a ledger.Attachment) string { return a.SlavePod }) {
 		failure := p.parts.Pool.Relabel(ctx, shared[0].SlavePod, reserve.Claim{Target: p.target, Terms: shared[0].Terms})
-		if failure == nil {
+		// A refusal has changed nothing, so it must not keep a move's source from having its GPU back.
+		if failure == nil || errors.Is(failure, api.ErrDenied) && p.slaves[shared[0].SlavePod].Target == p.target {
 			done = append(done, where(shared, mislabelled)...)
 		}
 		err = cmp.Or(err, failure)

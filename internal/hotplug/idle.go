@@ -14,6 +14,8 @@ import (
 const (
 	// longestSample is the time between two looks at a GPU's use. The driver remembers little more.
 	longestSample = 5 * time.Second
+	// shortestSample keeps a tenant's short idle time from keeping the daemon busy.
+	shortestSample = time.Second
 	// blindSpell is a gap between two looks in which the GPU may have been used unseen.
 	blindSpell = 3 * longestSample
 )
@@ -22,7 +24,7 @@ const (
 func (p *pass) watchIdleness(ctx context.Context) error {
 	lent := where(p.mine(ledger.Attached), func(a ledger.Attachment) bool { return a.Terms.Idle != 0 })
 	for _, unit := range lent.units() {
-		every, v := min(longestSample, time.Duration(unit[0].Terms.Idle)/4), p.vigilOf(unit[0])
+		every, v := min(longestSample, max(shortestSample, time.Duration(unit[0].Terms.Idle)/4)), p.vigilOf(unit[0])
 		if time.Since(v.sampled) >= every && p.sample(unit, v) {
 			p.steps(ctx, p.retire, p.restore) // a process that gets in first has its access back
 			delete(p.note.vigils, unit[0].ID)

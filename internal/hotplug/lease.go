@@ -57,6 +57,12 @@ func (m *Manager) announceRenewal(list attachments, ttl api.Duration) {
 
 func leased(a ledger.Attachment) bool { return a.Lease.Ends != 0 }
 
+// onLease reports whether an attachment's lease is still to end it.
+func onLease(a ledger.Attachment) bool {
+	undone := a.Phase == ledger.Revoking && a.Leave.Reason == ledger.Undone && a.Leave.OnBusy == ledger.Wait
+	return leased(a) && (a.Phase == ledger.Attached || undone)
+}
+
 // leaseFor returns a lease that starts now, or none for a ttl of 0.
 func (m *Manager) leaseFor(ttl api.Duration) ledger.Lease {
 	if ttl == 0 {
@@ -86,7 +92,7 @@ func (m *Manager) expiry(lease ledger.Lease) time.Time {
 
 // expire starts the forced detach of GPUs whose lease is over.
 func (p *pass) expire(context.Context) error {
-	over := where(p.mine(ledger.Attached), func(a ledger.Attachment) bool { return leased(a) && p.until(a.Lease.Ends) <= 0 })
+	over := where(p.mine(), func(a ledger.Attachment) bool { return onLease(a) && p.until(a.Lease.Ends) <= 0 })
 	if len(over) > 0 {
 		p.dismiss(over, ledger.Leave{Reason: ledger.Expired, OnBusy: ledger.Kill, Grace: api.Duration(defaultGrace)})
 		p.alarm("GPULeaseEnded", "the lease of %v is over: it is taken back, and processes that hold it are ended", over)
@@ -96,7 +102,7 @@ func (p *pass) expire(context.Context) error {
 
 // heraldLeases warns of the leases that end soon, and again when another process would be ended by that.
 func (p *pass) heraldLeases(context.Context) error {
-	for _, together := range where(p.mine(ledger.Attached), leased).groupBy(func(a ledger.Attachment) string { return fmt.Sprint(a.Lease.Ends) }) {
+	for _, together := range where(p.mine(), onLease).groupBy(func(a ledger.Attachment) string { return fmt.Sprint(a.Lease.Ends) }) {
 		a := together[0]
 		left, v := p.until(a.Lease.Ends), p.vigilOf(a)
 		if early := left - noticeFor(a.Terms.TTL); early > 0 {

@@ -51,6 +51,16 @@ func (s scene) holder(p proc) (started *proc) {
 
 func TestALease(t *testing.T) {
 	twoHours := api.AttachRequest{TTL: span(2 * time.Hour)}
+	running(t, "also ends a process that got in during an attach that failed", func(t *testing.T, s scene) {
+		sly := s.newPod("sly")
+		s.happens(func() { s.running(sly).grabs, s.running(sly).blocked = true, true })
+		_, err := s.m.Attach(t.Context(), api.AttachRequest{Namespace: sly.Namespace, Pod: sly.Pod, TTL: span(time.Hour)})
+		wantError(t, err, api.ErrUnsupported, "read-only")
+		s.wait(59 * time.Minute)
+		s.expect("it is warned once", func() bool { return len(s.procs) == 1 && len(s.told("GPULeaseEnding")) == 1 })
+		s.wait(2 * time.Minute)
+		s.expect("the scheduler has the GPU", func() bool { return len(s.procs) == 0 && len(s.slaves) == 1 })
+	})
 	lent(t, "names every process that it will end, and then ends them", twoHours, func(_ *testing.T, s scene) {
 		var early []*proc
 		for range namedPerEvent + 1 {

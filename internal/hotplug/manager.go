@@ -39,6 +39,8 @@ type Manager struct {
 
 	mu    sync.Mutex
 	notes map[target.Target]note
+	// moves has an entry for each move whose caller waits: why it was undone, which any pass may have done.
+	moves map[string]error
 }
 
 // note is what one pass over a container leaves for the next. Losing it does no harm.
@@ -74,7 +76,10 @@ func New(parts Parts, bootID string) *Manager {
 			a.Phase, a.Leave = ledger.Releasing, ledger.Leave{Reason: ledger.Rebooted, OnBusy: ledger.Wait}
 		}
 	})
-	m := &Manager{parts: parts, pool: semaphore.NewWeighted(1), kick: make(chan struct{}, 1), turned: make(chan struct{}, 1), notes: map[target.Target]note{}}
+	m := &Manager{
+		parts: parts, pool: semaphore.NewWeighted(1), kick: make(chan struct{}, 1), turned: make(chan struct{}, 1),
+		notes: map[target.Target]note{}, moves: map[string]error{},
+	}
 	m.market.looking = semaphore.NewWeighted(1)
 	for _, place := range parts.Ledger.View().Queue {
 		m.queue.put(waiter{Place: place, yields: m.uptime() + api.Duration(comeback)})

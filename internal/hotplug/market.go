@@ -20,6 +20,8 @@ const queuePoll = 500 * time.Millisecond
 type market struct {
 	looking *semaphore.Weighted
 	last    atomic.Pointer[poll]
+	// stopped has the pods in the books that have no running container. It is under looking.
+	stopped map[reserve.Allocation]doubt
 }
 
 type poll struct {
@@ -50,7 +52,7 @@ func (s *poll) fresh() bool {
 }
 
 func (m *Manager) pollStock(ctx context.Context) (stock, error) {
-	if err := acquire(ctx, m.market.looking); err != nil {
+	if err := m.market.looking.Acquire(ctx, 1); err != nil {
 		return stock{}, err
 	}
 	defer m.market.looking.Release(1)
@@ -77,6 +79,40 @@ func (m *Manager) withoutStopped(ctx context.Context, books reserve.Allocations)
 	runs := func(b reserve.Allocation) bool {
 		return slices.ContainsFunc(running, func(t target.Target) bool { return t.Namespace == b.Namespace && t.Pod == b.Pod })
 	}
-	rest, _ := m.withoutFinished(ctx, slices.DeleteFunc(slices.Clone(books), runs)) // those that are in doubt stay
-	return append(where(books, runs), rest...)
+	before := m.market.stopped
+	m.market.stopped = map[reserve.Allocation]doubt{}
+	return where(books, func(b reserve.Allocation) bool {
+		if runs(b) {
+			return true
+		}
+		d := before[b]
+		if err == nil && d.due() {
+			var kept reserve.Allocations
+			kept, err = m.withoutFinished(ctx, reserve.Allocations{b})
+			d.finished = len(kept) == 0
+		}
+		m.market.stopped[b] = d
+		return !d.finished
+	})
+}
+
+// doubtSpell is how long a pod without a running container is asked about at every look, and from then on how seldom.
+// As a rule it is about to end or to restart, but one that keeps crashing must not load the API server.
+const doubtSpell = 5 * time.Second
+
+type doubt struct {
+	since, asked time.Time
+	finished     bool
+}
+
+// due reports whether it is time to ask again, and takes it that the caller does.
+func (d *doubt) due() bool {
+	if d.since.IsZero() {
+		d.since = time.Now()
+	}
+	if time.Since(d.since) > doubtSpell && time.Since(d.asked) < doubtSpell {
+		return false
+	}
+	d.asked = time.Now()
+	return true
 }

@@ -3,6 +3,7 @@ package hotplug
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -25,6 +26,7 @@ func (m *Manager) Move(ctx context.Context, req api.MoveRequest) (api.Result, er
 		return api.Result{}, err
 	}
 	defer end()
+	defer m.awaitMove(r.id)()
 
 	v := &move{Manager: m, request: r, params: outward(req)}
 	if _, _, err := m.resumeAttach(ctx, r); err != nil {
@@ -52,6 +54,32 @@ func (m *Manager) Move(ctx context.Context, req api.MoveRequest) (api.Result, er
 		case <-time.After(holderPoll):
 		}
 	}
+}
+
+// awaitMove has the cause kept, should the move be undone before stop is called.
+func (m *Manager) awaitMove(id string) (stop func()) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.moves[id] = nil
+	return func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		delete(m.moves, id)
+	}
+}
+
+func (m *Manager) tellMove(id string, cause error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if _, awaited := m.moves[id]; awaited {
+		m.moves[id] = cause
+	}
+}
+
+func (m *Manager) whyUndone(id string) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.moves[id]
 }
 
 // outward is the half of a move that is like a detach.
@@ -116,10 +144,13 @@ func (v *move) round(ctx context.Context) error {
 		return nil
 	}
 	p.alarm("GPUAttachFailed", "a move of %v to the container was called off", v.heirs) // the cause may name the other pod's processes
+	cause := cmp.Or(v.whyUndone(v.request.id), api.Errorf(api.ErrUnavailable, "the move was overtaken: retry"))
+	if len(holders) == 0 && errors.Is(cause, api.ErrBusy) {
+		holders, _ = v.holdersAcross(where(v.within(v.from), v.heirs.inherit)) // the cause does without their names
+	}
 	if len(holders) > 0 {
 		return v.busy(holders, "nothing was moved")
 	}
-	cause := cmp.Or(p.failed[v.request.id], api.Errorf(api.ErrUnavailable, "the move was overtaken: retry"))
 	return api.Errorf(api.AsError(cause).Kind, "nothing was moved: %w", cause)
 }
 

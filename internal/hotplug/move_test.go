@@ -39,6 +39,7 @@ func TestAMove(t *testing.T) {
 		"a holder at the last moment": {func(s scene, _ target.Target) { s.pouncing = true }, api.ErrBusy, "nothing was moved"},
 		"a stopped container":         {func(s scene, to target.Target) { s.stop(to) }, api.ErrNotFound, "is not running"},
 		"a container that blocks":     {func(s scene, to target.Target) { s.running(to).blocked = true }, api.ErrUnsupported, "nothing was moved"},
+		"a refused patch":             {func(s scene, _ target.Target) { s.unpatchable = true }, api.ErrDenied, "cannot be patched"},
 		"systemd":                     {func(s scene, _ target.Target) { s.down[systemd] = true }, api.ErrUnavailable, "nothing was moved"},
 	} {
 		running(t, "loses nothing to "+name, func(t *testing.T, s scene) {
@@ -70,6 +71,15 @@ func TestAMove(t *testing.T) {
 		s.wait(defaultGrace + killPatience + 2*time.Second)
 		wantError(t, c.err, api.ErrBusy, "nothing was moved")
 		s.expect("the first has it again", func() bool { return s.open() && len(s.list()) == 1 })
+	})
+	running(t, "that failed with a holder at its end gives way to force", func(t *testing.T, s scene) {
+		to := s.newPod("b")
+		s.happens(func() { s.running(to).grabs, s.running(to).blocked, s.mayKill[s.gpu.UUID] = true, true, true })
+		_, err := s.m.Move(t.Context(), moveFrom(s.c, to))
+		wantError(t, err, api.ErrUnsupported, "nothing was moved")
+		s.expect("neither can open it", func() bool { return !s.open() && s.held() })
+		s.done(s.m.Detach(t.Context(), api.DetachRequest{All: true, Force: true, Grace: span(0)}))
+		s.expect("the scheduler has it", func() bool { return len(s.list())+len(s.slaves) == 0 })
 	})
 	running(t, "gives way to a detach", func(t *testing.T, s scene) {
 		c := s.forceMove(t, s.newPod("b"), proc{clings: true})

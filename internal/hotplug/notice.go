@@ -40,8 +40,8 @@ func (p *pass) vigilOf(a ledger.Attachment) *vigil {
 }
 
 func (p *pass) endVigils() {
-	attached := p.mine(ledger.Attached)
-	maps.DeleteFunc(p.note.vigils, func(id string, _ *vigil) bool { return !attached.has(ledger.Attachment{ID: id}) })
+	watched := append(p.mine(ledger.Attached), where(p.mine(), onLease)...)
+	maps.DeleteFunc(p.note.vigils, func(id string, _ *vigil) bool { return !watched.has(ledger.Attachment{ID: id}) })
 	if len(p.note.vigils) == 0 {
 		p.note.vigils = nil
 	}

@@ -32,8 +32,10 @@ type waiter struct {
 	// until is when it gives up, and yields when it stops blocking. Either may be 0 for never.
 	until, yields ledger.Uptime
 	// aside says that free GPUs would not help it now, so that others may have them.
-	aside  bool
-	reason string
+	aside bool
+	// overLimit says that this is for its namespace's limit, under which it keeps its turn.
+	overLimit bool
+	reason    string
 	// total is what a scale wants in all, and overtake ends that scale.
 	total    int
 	overtake context.CancelCauseFunc

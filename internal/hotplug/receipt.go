@@ -76,8 +76,12 @@ func (m *Manager) answer(receipt ledger.Receipt, warnings []api.Warning) api.Res
 }
 
 func addReceipt(s *ledger.State, r request, list attachments) {
+	if len(s.Receipts) >= maxReceipts {
+		// Those of wishes, which have no digest, go first: tenants must not push out what an operator's retry relies on.
+		i := max(0, slices.IndexFunc(s.Receipts, func(old ledger.Receipt) bool { return old.Digest == "" }))
+		s.Receipts = slices.Delete(s.Receipts, i, i+1)
+	}
 	s.Receipts = append(s.Receipts, ledger.Receipt{Request: r.id, Digest: r.digest, At: time.Now().UTC().Truncate(time.Second)})
-	s.Receipts = s.Receipts[max(0, len(s.Receipts)-maxReceipts):]
 	updateReceipt(s, r.id, list)
 }
 

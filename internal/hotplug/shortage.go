@@ -76,12 +76,12 @@ func (m *Manager) judge(wants attachments, s stock) (vacancy, error) {
 			v.spoken = union(v.spoken, where(v.free, gpu.Is))
 		}
 	}
-	suiting, had := m.suiting(wants, v.free), m.inNamespace(want.Target.Namespace)
+	suiting, limited := m.suiting(wants, v.free), m.checkLimits(own, n)
 	switch {
 	case max(n, own.total) > len(offered):
 		return v, obstacle{short("ask for fewer", "asked for %d, but this node has only %d healthy GPUs", max(n, own.total), len(offered)), true}
-	case own.limit > 0 && had+n > own.limit:
-		return v, obstacle{error: short("free one", "namespace %s has %s on this node, and may have %d", want.Target.Namespace, counted(had, "hot-plugged GPU"), own.limit)}
+	case limited != nil:
+		return v, limited
 	case len(suiting) < n && want.GPU.UUID != "":
 		taken := where(wants, func(a ledger.Attachment) bool { return !slices.ContainsFunc(suiting, a.GPU.Is) })[0].GPU
 		return v, short("choose another, or free it", "GPU %d (%s) is not free (%s)", taken.Index, taken.UUID, m.owners(where(offered, taken.Is), s.books))
@@ -93,13 +93,6 @@ func (m *Manager) judge(wants attachments, s stock) (vacancy, error) {
 		return v, short("join the queue with --wait; `gpuhotplugctl status` shows it", "what is free is kept for %s in the queue", counted(len(ahead), "earlier request"))
 	}
 	return v, nil
-}
-
-// inNamespace counts the GPUs that a namespace's containers can use or still hold.
-func (m *Manager) inNamespace(namespace string) int {
-	return len(where(m.all(), func(a ledger.Attachment) bool {
-		return a.Target.Namespace == namespace && inPhase(ledger.Granting, ledger.Attached, ledger.Revoking)(a)
-	}))
 }
 
 func counted(n int, thing string) string {

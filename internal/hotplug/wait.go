@@ -28,6 +28,8 @@ type turn struct {
 	waiter waiter
 	// ref is the run of the container that has been found fit for a GPU.
 	ref container.Ref
+	// stopped spaces out the questions about the pod while that run has no successor.
+	stopped doubt
 	// After a setback, the cause stands until resume.
 	cause   error
 	resume  time.Time
@@ -120,7 +122,7 @@ func (t *turn) isOwn(place ledger.Place) bool { return place.Request == t.reques
 
 // stay tells everyone what the order waits for.
 func (t *turn) stay(ctx context.Context, cause error) {
-	t.waiter.aside, t.waiter.reason = isObstacle(cause), cause.Error()
+	t.waiter.aside, t.waiter.overLimit, t.waiter.reason = isObstacle(cause), isOverLimit(cause), cause.Error()
 	if short, ok := errors.AsType[shortage](cause); ok {
 		t.waiter.reason = short.state
 	}
@@ -177,12 +179,14 @@ func (t *turn) followContainer(ctx context.Context) error {
 	if running || err != nil {
 		return err
 	}
-	if _, _, err := t.resolve(ctx, t.params); err != nil {
-		return err
+	if t.stopped.due() {
+		if _, _, err := t.resolve(ctx, t.params); err != nil {
+			return err
+		}
 	}
 	ref, err := t.newPass(t.target).rehearseContainer(ctx)
 	if err == nil {
-		t.ref = ref
+		t.ref, t.stopped = ref, doubt{}
 	} else if errors.Is(err, api.ErrNotFound) {
 		err = obstacle{error: err}
 	}

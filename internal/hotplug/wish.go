@@ -103,6 +103,9 @@ func (m *Manager) giveUp(ctx context.Context, pod target.Target, pick func(attac
 	brought := func(a ledger.Attachment) bool {
 		return annotated(a) && podOf(a.Target) == pod && inPhase(ledger.Granting, ledger.Attached)(a)
 	}
+	if slices.ContainsFunc(m.all(), func(a ledger.Attachment) bool { return annotated(a) && podOf(a.Target) == pod && moving(a) }) {
+		return api.Result{}, api.Errorf(api.ErrUnavailable, "one of the pod's GPUs is being moved, and may yet come back")
+	}
 	d := &detach{Manager: m, request: request{id: newID()}, targets: where(m.all(), brought).targets()}
 	d.pick = func(candidates attachments) (attachments, error) { return pick(where(candidates, brought)) }
 	return d.run(ctx)

@@ -62,6 +62,50 @@ func TestAWish(t *testing.T) {
 		s.wait(time.Second)
 		s.expect("it is served", c.served)
 	})
+	running(t, "keeps its turn under its namespace's limit", func(t *testing.T, s scene) {
+		large, small := s.wish(t, s.newPod("large"), 3, ""), s.wish(t, s.newPod("small"), 1, "")
+		s.wait(58 * time.Second)
+		s.expect("both wait", func() bool { return large.waits() && small.waits() })
+		s.wait(3 * time.Second)
+		s.expect("it is passed in the end", func() bool { return large.waits() && small.served() })
+	})
+	running(t, "gets no more while its pod holds one that was taken back", func(t *testing.T, s scene) {
+		c := s.newPod("b")
+		gpu := s.world.gpu(s.wish(t, c, 1, "").result.Attachments[0].GPU.UUID)
+		s.happens(func() { s.hold(c, gpu, proc{beside: true}) })
+		s.wait(61 * time.Minute)
+		again := s.wish(t, c, 1, "1")
+		s.expect("it waits", again.waits)
+		s.happens(func() { s.procs = nil })
+		s.wait(2 * time.Second)
+		s.expect("it is served", again.served)
+	})
+	running(t, "is not taken back while its GPU may return from a move", func(t *testing.T, s scene) {
+		s.c = s.newPod("b")
+		s.gpu = s.world.gpu(s.wish(t, s.c, 1, "").result.Attachments[0].GPU.UUID)
+		s.forceMove(t, s.newPod("c"), proc{clings: true})
+		wantError(t, s.wish(t, s.c, 0, "").err, api.ErrUnavailable, "being moved")
+	})
+	running(t, "does not push out an operator's receipt", func(t *testing.T, s scene) {
+		kept := s.stored().Receipts[0].Request
+		for i := range maxReceipts + 2 {
+			s.wish(t, s.c, 1+i%2, "")
+		}
+		if receipts := s.stored().Receipts; len(receipts) != maxReceipts || receipts[0].Request != kept {
+			t.Errorf("of %d receipts, the first is %+v", len(receipts), receipts[0])
+		}
+	})
+	full(t, "asks seldom about pods that keep crashing", func(t *testing.T, s scene) {
+		c := s.newPod("b")
+		waiting := s.wish(t, c, 1, "")
+		s.happens(func() { s.stop(s.pods["job1"].target("main")) })
+		s.wait(doubtSpell)
+		for _, crash := range []func(){func() {}, func() { s.stop(c) }} {
+			s.happens(func() { crash(); s.podReads = 0 })
+			s.wait(time.Minute)
+			s.expect("far fewer reads than polls", func() bool { return waiting.waits() && s.podReads > 0 && s.podReads < 30 })
+		}
+	})
 	full(t, "blocks for a time, and names no other tenant", func(t *testing.T, s scene) {
 		large, small := s.wish(t, s.newPod("large"), 2, ""), s.queueUp(t, "small", 1)
 		s.endJob("job1")

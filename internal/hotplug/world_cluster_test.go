@@ -20,6 +20,7 @@ import (
 
 func (w *world) Pod(_ context.Context, namespace, name string) (target.Pod, bool, error) {
 	found, err := ask(w, apiServer, func() target.Pod {
+		w.podReads++
 		p := w.pods[name]
 		if p == nil || namespace != "ml" {
 			return target.Pod{}
@@ -117,6 +118,9 @@ func (w *world) Relabel(_ context.Context, name string, claim reserve.Claim) err
 		s := w.slaves[name]
 		if s == nil {
 			return api.Errorf(api.ErrUnavailable, "there is no such pod")
+		}
+		if w.unpatchable {
+			return api.Errorf(api.ErrDenied, "pods cannot be patched")
 		}
 		s.Target, s.Terms = claim.Target, claim.Terms
 		w.announce()

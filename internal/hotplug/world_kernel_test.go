@@ -75,6 +75,9 @@ func (w *world) Allow(ref container.Ref, nodes []device.Node) error {
 	return w.each(systemd, ref, nodes, func(r *run, n device.Node) error {
 		w.checkGrant(r, n)
 		r.rules[n] = true
+		for _, g := range where(w.gpus, func(g device.GPU) bool { return r.grabs && g.Nodes[0] == n }) {
+			w.procs = append(w.procs, &proc{pid: w.next(), run: r, gpu: g})
+		}
 		return nil
 	})
 }

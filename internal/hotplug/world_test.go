@@ -44,6 +44,9 @@ type world struct {
 	// scheduling is how long the scheduler takes.
 	scheduling time.Duration
 	draws      int
+	podReads   int
+	// unpatchable says that the daemon may not relabel slave pods.
+	unpatchable bool
 	// unsearchable makes every search for holders fail.
 	unsearchable bool
 	// hung is how many of the first GPUs do not answer the driver, unknown to the device plugin.
@@ -102,6 +105,8 @@ type run struct {
 	born []device.Node
 	// blocked says that the container has put something in the way of new nodes.
 	blocked bool
+	// grabs has a process open each GPU as soon as it is allowed, through a node of its own.
+	grabs bool
 	// files says that it has driver files of ours, and filesWhole that it has all of them.
 	files, filesWhole bool
 }
