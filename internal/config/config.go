@@ -90,9 +90,12 @@ func load(args []string, stderr io.Writer, defaultFile string) (Config, error) {
 
 	c.Doctor = c.Doctor || flags.Changed("doctor-pod")
 
-	if err := c.readFile(); errors.Is(err, fs.ErrNotExist) && !flags.Changed("config") {
+	switch err := c.readFile(); {
+	case errors.Is(err, fs.ErrNotExist) && !flags.Changed("config"):
 		c.File = ""
-	} else if err != nil {
+	case c.Thaw && !c.CheckConfig && !c.Doctor:
+		// A bad file also keeps the daemon from starting again, so nothing else would thaw the container.
+	case err != nil:
 		return Config{}, err
 	}
 	if socket := os.Getenv("GPUHOTPLUG_SOCKET"); socket != "" && !flags.Changed("socket") {

@@ -88,6 +88,16 @@ func TestNumbersNeedNoQuotes(t *testing.T) {
 	wantConfig(t, want, "metrics_address = 9479\nself_service.max_ttl = 0")
 }
 
+func TestABadFileDoesNotKeepAContainerFrozen(t *testing.T) {
+	const text = "socket = '/s'\nlog_levle = 'warn'"
+	want := defaults()
+	want.Socket, want.Thaw = "/s", true
+	wantConfig(t, want, text, "--thaw")
+	if _, err := loadText(t, text, "--thaw", "--check-config"); err == nil {
+		t.Error("the file passes the check")
+	}
+}
+
 func TestLaterSourcesWin(t *testing.T) {
 	want := defaults()
 	t.Setenv("GPUHOTPLUG_SOCKET", "/env")
