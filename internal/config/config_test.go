@@ -89,7 +89,7 @@ func TestNumbersNeedNoQuotes(t *testing.T) {
 }
 
 func TestABadFileDoesNotKeepAContainerFrozen(t *testing.T) {
-	const text = "socket = '/s'\nlog_levle = 'warn'"
+	const text = "socket = '/s'\nlog_lvl = 'warn'"
 	want := defaults()
 	want.Socket, want.Thaw = "/s", true
 	wantConfig(t, want, text, "--thaw")
