@@ -20,10 +20,11 @@ CHAOS_TIME ?= 2m
 FUZZ_TIME ?= 30s
 
 .NOTPARALLEL:
-.PHONY: build packages release docs demo demo-shell test test-gpu build-test-gpu chaos fuzz lint node clean
+.PHONY: build packages release docs demo demo-shell test test-gpu build-test-gpu bench chaos fuzz lint node clean
 
+# gRPC's tracing brings in text/template, which keeps the linker from dropping any method: 5 MB, much of it resident.
 build:
-	CGO_ENABLED=1 go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/gpuhotplugd
+	CGO_ENABLED=1 go build -tags grpcnotrace -ldflags '$(LDFLAGS)' -o bin/ ./cmd/gpuhotplugd
 	CGO_ENABLED=0 go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/gpuhotplugctl
 
 packages: build $(NFPM)
@@ -57,6 +58,9 @@ build-test-gpu:
 
 test-gpu: build-test-gpu
 	bin/test-gpu/check -test.v
+
+bench: node packages
+	@test/run bench
 
 chaos: node packages
 	@test/run chaos $(CHAOS_TIME)

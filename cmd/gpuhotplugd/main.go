@@ -75,6 +75,7 @@ func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log
 	}
 	defer listener.Close()
 	follower, driver := findKubelet(cfg), gpu.New("/", cfg.NVMLLibrary)
+	go driver.Run(ctx) // not waited for: a driver that hangs must not hold up a stop
 	var svc service
 	svc.observers = newObservers(cfg, &svc, log)
 	next := func() (*node, error) {

@@ -11,7 +11,7 @@ import (
 )
 
 func (s *service) Attach(ctx context.Context, req api.AttachRequest) (api.Result, error) {
-	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return n.warnOfUse(n.Attach(ctx, req)) })
+	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return warningOfUse(ctx, n, n.Attach, req) })
 }
 
 func (s *service) Detach(ctx context.Context, req api.DetachRequest) (api.Result, error) {
@@ -19,11 +19,11 @@ func (s *service) Detach(ctx context.Context, req api.DetachRequest) (api.Result
 }
 
 func (s *service) Scale(ctx context.Context, req api.ScaleRequest) (api.Result, error) {
-	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return n.warnOfUse(n.Scale(ctx, req)) })
+	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return warningOfUse(ctx, n, n.Scale, req) })
 }
 
 func (s *service) Move(ctx context.Context, req api.MoveRequest) (api.Result, error) {
-	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return n.warnOfUse(n.Move(ctx, req)) })
+	return call(ctx, s, func(n *node, ctx context.Context) (api.Result, error) { return warningOfUse(ctx, n, n.Move, req) })
 }
 
 func (s *service) Renew(ctx context.Context, req api.RenewRequest) (api.Result, error) {
@@ -54,9 +54,11 @@ func (s *service) Subscribe(ctx context.Context, req api.SubscribeRequest) (api.
 	return s.observers.feed.Subscribe(ctx, req)
 }
 
-// warnOfUse names other containers that use the GPUs. Self-service goes without, since tenants read its warnings.
-func (n *node) warnOfUse(result api.Result, err error) (api.Result, error) {
-	result.Warnings = append(result.Warnings, n.doctor.Lookout.Warnings(result.Attachments)...)
+// warningOfUse makes a request, and names other containers that use the GPUs. Self-service goes without, since tenants read its warnings.
+func warningOfUse[Request any](ctx context.Context, n *node, method func(context.Context, Request) (api.Result, error), req Request) (api.Result, error) {
+	warn := n.doctor.Lookout.Warner()
+	result, err := method(ctx, req)
+	result.Warnings = append(result.Warnings, warn(result.Attachments)...)
 	return result, err
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -30,10 +31,16 @@ type Driver struct {
 	// nvml and library are set by the first load, for good: the process stays bound to that library.
 	nvml    nvml.Interface
 	library string
+
+	last atomic.Pointer[memory]
+	// relied has a value when last has stood in for the driver.
+	relied chan struct{}
 }
 
 // New returns the driver of the host whose files are under root. library is NVML's path, or empty to search for it.
-func New(root, library string) *Driver { return &Driver{root: root, setting: library} }
+func New(root, library string) *Driver {
+	return &Driver{root: root, setting: library, relied: make(chan struct{}, 1)}
+}
 
 // Describe returns the driver's version, where its NVML was found, and whether nvidia-uvm is missing.
 func (d *Driver) Describe() (string, error) {

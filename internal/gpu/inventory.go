@@ -3,6 +3,8 @@ package gpu
 import (
 	"context"
 	"fmt"
+	"slices"
+	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"golang.org/x/sys/unix"
@@ -14,6 +16,13 @@ import (
 // Inventory returns the node's GPUs by index, with its MIG devices in place of a GPU that is split.
 // One that fails or hangs has no nodes, and hides none of the others.
 func (d *Driver) Inventory() ([]device.GPU, error) {
+	stamp := d.stamp() // first, so that a change during the look shows later
+	gpus, err := d.inventory()
+	d.last.Store(&memory{gpus: slices.Clone(gpus), stamp: stamp, at: time.Now()})
+	return gpus, err
+}
+
+func (d *Driver) inventory() ([]device.GPU, error) {
 	return withNVML(d, func(ctx context.Context) ([]device.GPU, error) {
 		count, ret := d.nvml.DeviceGetCount()
 		if ret != nvml.SUCCESS {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -71,8 +72,9 @@ type order struct {
 	limit    int
 	patience time.Duration
 
-	// target and planned are set by plan.
+	// These are set by plan.
 	target  target.Target
+	offers  []reserve.Device
 	planned attachments
 }
 
@@ -87,7 +89,7 @@ func (o *order) obtain(ctx context.Context) (result api.Result, err error) {
 	case o.params.Wait > 0 || o.terms.Annotated:
 		return o.wait(ctx)
 	}
-	return o.try(ctx, pod)
+	return o.try(ctx, pod, o.offers)
 }
 
 // wants returns the attachments that are called for now.
@@ -98,10 +100,10 @@ func (o *order) wants() attachments {
 	return slices.Repeat(o.planned[:1], max(0, o.lacking()))
 }
 
-// try attaches now, or fails.
-func (o *order) try(ctx context.Context, pod target.Pod) (result api.Result, err error) {
+// try attaches now, or fails. offers may be nil.
+func (o *order) try(ctx context.Context, pod target.Pod, offers []reserve.Device) (result api.Result, err error) {
 	p := o.newPass(o.target)
-	p.pod = &pod
+	p.pod, p.offers = &pod, offers
 	err = o.withContainers(ctx, []target.Target{p.target}, func() error {
 		if wants := o.wants(); len(wants) > 0 {
 			result, err = p.attach(context.WithoutCancel(ctx), o.request, wants)

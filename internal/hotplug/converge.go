@@ -32,6 +32,7 @@ type pass struct {
 
 	// What the pass has learnt.
 	pod        *target.Pod
+	offers     []reserve.Device         // nil until the kubelet is asked
 	slaves     map[string]reserve.Slave // nil when they are not known
 	stopped    error                    // why the container cannot be given anything, if so
 	dealt      attachments              // reserved just now, so that the kubelet need not be asked again
@@ -98,11 +99,12 @@ func (p *pass) retire(ctx context.Context) error {
 
 func (p *pass) finish(ctx context.Context) {
 	if grant := p.grantOf(p.target); len(p.mine()) == 0 && grant != nil && len(grant.Gifts) == 0 {
-		p.parts.Ledger.Note(func(s *ledger.State) {
+		p.parts.Ledger.Jot(func(s *ledger.State) {
 			s.Grants = slices.DeleteFunc(s.Grants, func(g ledger.Grant) bool { return g.Target == p.target })
 		})
 	}
 	p.endRebuild(ctx)
+	_ = p.parts.Ledger.Flush() // what was jotted would be concluded again, and tidy reports a disk that fails
 	p.endVigils()
 
 	trouble := ""

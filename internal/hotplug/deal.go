@@ -75,8 +75,13 @@ func (p *pass) deal(ctx context.Context, wants attachments) error {
 		return err
 	}
 	h := &hand{pass: p, claim: claimFor(wants[0], pod), fresh: wants[0].Phase == ledger.Reserving}
+	if p.offers == nil {
+		if p.offers, err = p.offered(ctx); err != nil {
+			return err
+		}
+	}
 	if h.fresh { // a lost GPU is known already, and must be reserved again also while the driver is down
-		if h.inventory, err = p.parts.Driver.Inventory(); err != nil {
+		if h.inventory, err = p.parts.Driver.Known(idsOf(p.offers)); err != nil {
 			return err
 		}
 	}

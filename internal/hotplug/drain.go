@@ -21,6 +21,7 @@ func (p *pass) drain(context.Context) error {
 	}
 	sought, err := p.seek(leaving)
 	if err == nil {
+		sought = p.withComputing(sought)
 		p.holders, err = p.findHolders(sought)
 	}
 	if p.blind = err != nil; p.blind {

@@ -84,10 +84,10 @@ func (p *pass) locate(ctx context.Context) (cri.Container, bool, error) {
 			return c, false, err
 		}
 	}
-	err = p.parts.Ledger.Update(func(s *ledger.State) {
+	p.parts.Ledger.Jot(func(s *ledger.State) {
 		s.Grants = slices.DeleteFunc(s.Grants, func(g ledger.Grant) bool { return g.Target == p.target })
 		s.Grants = append(s.Grants, ledger.Grant{Target: p.target, Container: ledger.Container(ref)})
 	})
 	p.restored = true
-	return c, err == nil, err
+	return c, true, nil
 }

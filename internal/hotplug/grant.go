@@ -99,18 +99,14 @@ func (p *pass) give(ctx context.Context, list attachments) (changed bool, err er
 	lacking, unusable, err := p.inspect(grant, nodes)
 	// A rule whose node is missing is given anew: a crash may have kept it from the container's sub-cgroups.
 	rules := union(giftNodes(lacking, isRule), where(unusable, p.granted))
+	if err == nil && len(rules) > 0 {
+		err = p.confirm(ctx, list)
+	}
+	if err == nil {
+		err = p.commit(addGifts(grant.Gifts, lacking))
+	}
 	if err != nil || len(rules)+len(unusable) == 0 {
 		return false, err
-	}
-	if len(rules) > 0 {
-		if err := p.confirm(ctx, list); err != nil {
-			return false, err
-		}
-	}
-	if gifts := addGifts(grant.Gifts, lacking); !slices.Equal(gifts, grant.Gifts) {
-		if err := p.parts.Ledger.Update(func(s *ledger.State) { grantTo(s, p.target).Gifts = gifts }); err != nil {
-			return false, err
-		}
 	}
 	if len(rules) > 0 {
 		if err := p.parts.Devices.Allow(ref, rules); err != nil {
@@ -125,6 +121,17 @@ func (p *pass) give(ctx context.Context, list attachments) (changed bool, err er
 		err = api.Errorf(api.ErrUnsupported, "%s went away as soon as it was given: stop what changes the container's /dev or cgroup, then retry", left[0].Path)
 	}
 	return true, err
+}
+
+// commit has the container's gifts, and the reservations just made, on disk before anything is given.
+func (p *pass) commit(gifts []ledger.Gift) error {
+	switch {
+	case !slices.Equal(gifts, p.grantOf(p.target).Gifts):
+		return p.parts.Ledger.Update(func(s *ledger.State) { grantTo(s, p.target).Gifts = gifts })
+	case len(p.dealt) > 0:
+		return p.parts.Ledger.Flush()
+	}
+	return nil
 }
 
 // inspect returns what the container lacks of nodes, and the nodes that are to be made or mended.

@@ -58,7 +58,7 @@ func (h *hand) draw(ctx context.Context, wants attachments) error {
 
 // survey returns the free devices. For an attach it notes those that do not answer, and fails if too few do.
 func (h *hand) survey(ctx context.Context, wants attachments) ([]string, error) {
-	v, failure := h.pass.freeFor(ctx, wants)
+	v, failure := h.pass.freeFor(ctx, wants, h.pass.offers)
 	if failure != nil || !h.fresh {
 		return v.free, failure
 	}
@@ -105,13 +105,19 @@ func (h *hand) assign(r reserve.Reservation, open attachments) (err error) {
 	return nil
 }
 
-func (h *hand) record() error {
-	err := h.pass.parts.Ledger.Update(h.dealt.edit(func(a *ledger.Attachment) {
+// record leaves the write for an attach to [pass.commit], which has the gifts to add.
+func (h *hand) record() (err error) {
+	edit := h.dealt.edit(func(a *ledger.Attachment) {
 		dealt := where(h.dealt, attachments{*a}.has)[0]
 		if a.SlavePod, a.DeviceID, a.GPU = dealt.SlavePod, dealt.DeviceID, dealt.GPU; h.fresh {
 			a.Phase = ledger.Granting
 		}
-	}))
+	})
+	if h.fresh {
+		h.pass.parts.Ledger.Jot(edit)
+	} else {
+		err = h.pass.parts.Ledger.Update(edit)
+	}
 	if err == nil {
 		h.pass.dealt = append(h.pass.dealt, h.dealt...)
 	}

@@ -129,7 +129,7 @@ func (p *pass) relabel(ctx context.Context) (err error) {
 		err = cmp.Or(err, failure)
 	}
 	if len(done) > 0 {
-		p.parts.Ledger.Note(done.edit(func(a *ledger.Attachment) { a.Mislabelled = false }))
+		p.parts.Ledger.Jot(done.edit(func(a *ledger.Attachment) { a.Mislabelled = false }))
 	}
 	p.unlabelled = err
 	return err

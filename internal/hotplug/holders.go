@@ -17,7 +17,11 @@ func (m *Manager) holdersAcross(list attachments) (holders []api.Process, err er
 		if err != nil {
 			return nil, err
 		}
+		// The driver can take seconds, and as a rule only has more to say about holders. drain always asks it.
 		found, err := p.findHolders(sought)
+		if err != nil || len(found) > 0 {
+			found, err = p.findHolders(p.withComputing(sought))
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -42,7 +46,7 @@ func (p *pass) seek(list attachments) ([]container.Sought, error) {
 			sought, uuids = append(sought, container.Sought{UUID: a.GPU.UUID, Nodes: nodes}), append(uuids, a.GPU.UUID)
 		}
 	}
-	return p.withComputing(sought), nil
+	return sought, nil
 }
 
 // withComputing adds the driver's list of processes. It only adds to the scan of /proc, and a broken driver must not pin its GPU.

@@ -50,6 +50,7 @@ type Pool interface {
 	Allocations(context.Context) (reserve.Allocations, error)
 	Slaves(context.Context) (map[string]reserve.Slave, error)
 	Changed() <-chan struct{}
+	Anticipate(context.Context)
 	Reserve(ctx context.Context, claim reserve.Claim, pods, gpusEach int) ([]reserve.Reservation, error)
 	Rehearse(ctx context.Context, claim reserve.Claim, gpus int) error
 	Release(ctx context.Context, slaves []string) error
@@ -60,6 +61,7 @@ type Pool interface {
 // Driver is the GPUs' driver.
 type Driver interface {
 	Inventory() ([]device.GPU, error)
+	Known(ids []string) ([]device.GPU, error)
 	Computing(uuids []string) (map[string][]int, error)
 	Activity(uuid string, since time.Time) (device.Activity, error)
 }

@@ -15,6 +15,9 @@ import (
 // plan finds the container and the attachments that the order asks for. It changes nothing.
 func (o *order) plan(ctx context.Context) (target.Pod, error) {
 	req := o.params
+	if !req.DryRun {
+		o.parts.Pool.Anticipate(ctx)
+	}
 	t, pod, err := o.resolve(ctx, req)
 	if err != nil {
 		return pod, err
@@ -24,6 +27,7 @@ func (o *order) plan(ctx context.Context) (target.Pod, error) {
 	if err != nil {
 		return pod, err
 	}
+	o.offers = offered
 	var gpus []device.GPU
 	if req.GPUs == nil {
 		gpus = make([]device.GPU, *req.Count)
@@ -45,7 +49,7 @@ func (o *order) plan(ctx context.Context) (target.Pod, error) {
 
 // named returns the whole GPUs that selectors mean, and what the device plugin offers them as.
 func (m *Manager) named(selectors []string, offered []reserve.Device) (gpus []device.GPU, as []reserve.Device, err error) {
-	inventory, err := m.parts.Driver.Inventory()
+	inventory, err := m.parts.Driver.Known(idsOf(offered))
 	if err != nil {
 		return nil, nil, err
 	}

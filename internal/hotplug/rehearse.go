@@ -13,6 +13,7 @@ import (
 // rehearse is an attach that stops short of the ledger and the scheduler.
 func (o *order) rehearse(ctx context.Context, pod target.Pod) (api.Result, error) {
 	p, wants := o.newPass(o.target), o.planned
+	p.offers = o.offers
 	h := &hand{pass: p, fresh: true}
 	for _, check := range []func() error{
 		func() error { _, err := p.rehearseContainer(ctx); return err },

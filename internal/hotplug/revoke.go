@@ -32,7 +32,7 @@ func (p *pass) revoke(context.Context) error {
 	if err := p.parts.Devices.RemoveNodes(ref, giftNodes(gifts, isFile)); err != nil {
 		p.warn(api.WarnNodeLeft, "a device node stays in %v, where it opens nothing: %v", p.target, err)
 	}
-	p.parts.Ledger.Note(func(s *ledger.State) {
+	p.parts.Ledger.Jot(func(s *ledger.State) {
 		grant := grantTo(s, p.target)
 		grant.Gifts = slices.DeleteFunc(grant.Gifts, unwanted)
 	})
@@ -78,7 +78,7 @@ func (p *pass) release(ctx context.Context) error {
 			return err
 		}
 	}
-	p.parts.Ledger.Note(func(s *ledger.State) { s.Attachments = slices.DeleteFunc(s.Attachments, going.has) })
+	p.parts.Ledger.Jot(func(s *ledger.State) { s.Attachments = slices.DeleteFunc(s.Attachments, going.has) })
 	for _, a := range slices.DeleteFunc(going, isHeir) {
 		if a.Leave.Reason == ledger.Moved {
 			p.event("GPUDetached", "%s was moved to another container", a.GPU.UUID)

@@ -3,11 +3,13 @@ package hotplug
 import (
 	"context"
 	"maps"
+	"reflect"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -23,25 +25,27 @@ const (
 func (m *Manager) Run(ctx context.Context) {
 	var workers sync.WaitGroup
 	defer workers.Wait()
-	wakes := map[target.Target]chan struct{}{}
+	tended := map[target.Target]*worker{}
 	audit := time.NewTicker(auditInterval)
 	defer audit.Stop()
 	for {
 		changed := m.parts.Pool.Changed()
 		targets := m.targets(ctx)
-		for t, wake := range wakes {
-			if slices.Contains(targets, t) {
-				nudge(wake)
-			} else {
-				close(wake)
-				delete(wakes, t)
+		for t, w := range tended {
+			if !slices.Contains(targets, t) {
+				close(w.wake)
+				delete(tended, t)
 			}
 		}
 		for _, t := range targets {
-			if wakes[t] == nil {
-				wake := make(chan struct{}, 1)
-				wakes[t] = wake
-				workers.Go(func() { m.tend(ctx, t, wake) })
+			now := m.situationOf(ctx, t)
+			if w := tended[t]; w == nil {
+				w = &worker{wake: make(chan struct{}, 1), woken: now}
+				tended[t] = w
+				workers.Go(func() { m.tend(ctx, t, w.wake) })
+			} else if !reflect.DeepEqual(now, w.woken) {
+				w.woken = now
+				nudge(w.wake)
 			}
 		}
 		m.endRebuild(ctx)
@@ -54,8 +58,35 @@ func (m *Manager) Run(ctx context.Context) {
 		case <-m.kick:
 		case <-audit.C:
 			m.tidy(ctx)
+			for _, w := range tended {
+				nudge(w.wake)
+			}
 		}
 	}
+}
+
+// worker tends one container.
+type worker struct {
+	wake  chan struct{}
+	woken situation
+}
+
+// situation is what can give a container's worker cause to look, so that work on one container does not wake all.
+type situation struct {
+	attachments attachments
+	grant       *ledger.Grant
+	// slaves is nil while they are not known.
+	slaves map[string]reserve.Slave
+}
+
+func (m *Manager) situationOf(ctx context.Context, t target.Target) situation {
+	s := situation{attachments: m.within([]target.Target{t}), grant: m.grantOf(t)}
+	slaves, _ := m.parts.Pool.Slaves(ctx)
+	s.slaves = maps.Clone(slaves)
+	maps.DeleteFunc(s.slaves, func(name string, slave reserve.Slave) bool {
+		return slave.Target != t && !slices.ContainsFunc(s.attachments, func(a ledger.Attachment) bool { return a.SlavePod == name })
+	})
+	return s
 }
 
 // tidy drops old receipts, places and notes, and catches up after a failed write of the ledger.

@@ -46,9 +46,9 @@ func (m *Manager) takeStock(ctx context.Context) (s stock, err error) {
 
 // freeFor returns the GPUs that are free in the kubelet's books, and fails if they are too few for an attach.
 // The scheduler has the last word. Asking first spares it a request that would take some GPUs only to return them.
-func (m *Manager) freeFor(ctx context.Context, wants attachments) (vacancy, error) {
-	s, err := m.takeStock(ctx)
-	if err != nil {
+func (m *Manager) freeFor(ctx context.Context, wants attachments, offered []reserve.Device) (_ vacancy, err error) {
+	s := stock{offered: offered}
+	if s.books, err = m.parts.Pool.Allocations(ctx); err != nil {
 		return vacancy{}, err
 	}
 	if v, err := m.judge(wants, s); err == nil && len(m.suiting(wants, v.free)) >= len(wants) {
@@ -108,7 +108,7 @@ func (m *Manager) offered(ctx context.Context) ([]reserve.Device, error) {
 	if devices != nil || err != nil {
 		return devices, err
 	}
-	inventory, err := m.parts.Driver.Inventory()
+	inventory, err := m.parts.Driver.Known(nil)
 	for _, gpu := range inventory {
 		if len(gpu.Nodes) > 0 {
 			devices = append(devices, reserve.Device{Resource: reserve.Resource, ID: gpu.UUID})

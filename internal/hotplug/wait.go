@@ -203,7 +203,7 @@ func (t *turn) serve(ctx context.Context) (api.Result, error) {
 	}
 	t.waiter.aside = false
 	t.queue.put(t.waiter)
-	result, err := t.try(ctx, pod)
+	result, err := t.try(ctx, pod, nil)
 	switch {
 	case errors.Is(err, api.ErrNotFound): // the container has just stopped
 		err = obstacle{error: err}

@@ -75,6 +75,8 @@ func (w *world) Changed() <-chan struct{} {
 	return w.changed
 }
 
+func (w *world) Anticipate(context.Context) {}
+
 func (w *world) Reserve(_ context.Context, claim reserve.Claim, pods, gpusEach int) (made []reserve.Reservation, err error) {
 	w.mu.Lock()
 	w.draws++

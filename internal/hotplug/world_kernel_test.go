@@ -205,3 +205,5 @@ func (w *world) Signal(ref container.Ref, gpus []container.Sought, sig syscall.S
 		return nil
 	})
 }
+
+func (w *world) Known([]string) ([]device.GPU, error) { return w.Inventory() }

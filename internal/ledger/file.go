@@ -1,7 +1,6 @@
 package ledger
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -19,7 +18,8 @@ const FileName = "ledger.json"
 // File is a ledger on disk, locked against other daemons.
 type File struct {
 	*Ledger
-	dir *os.File
+	dir     *os.File
+	encoder encoder
 }
 
 // Open opens the ledger in dir. One that is missing or bad gives an empty ledger, marked as rebuilding,
@@ -76,7 +76,7 @@ func (f *File) load(log *slog.Logger) (State, error) {
 }
 
 func (f *File) save(state State) error {
-	text, err := json.MarshalIndent(state, "", "  ")
+	text, err := f.encoder.encode(state)
 	if err != nil {
 		return err
 	}
@@ -84,7 +84,7 @@ func (f *File) save(state State) error {
 	if err != nil {
 		return err
 	}
-	_, err = next.Write(append(text, '\n'))
+	_, err = next.Write(text)
 	if err = errors.Join(err, next.Sync(), next.Close()); err == nil {
 		err = os.Rename(next.Name(), f.Path())
 	}

@@ -42,7 +42,18 @@ func (l *Ledger) Update(edit func(*State)) error { return l.write(edit, false) }
 // Use it only for what the daemon would conclude again after a crash. [Ledger.Flush] catches up.
 func (l *Ledger) Note(edit func(*State)) { _ = l.write(edit, true) }
 
-// Flush saves the state if the last attempt to save failed.
+// Jot is Note without a write of its own: edit reaches the disk with the next one.
+func (l *Ledger) Jot(edit func(*State)) {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	next := l.View().clone()
+	edit(&next)
+	l.behind.Store(true)
+	l.state.Store(&next)
+	l.changed()
+}
+
+// Flush saves the state if the disk may lack some of it.
 func (l *Ledger) Flush() error {
 	if !l.behind.Load() {
 		return nil

@@ -55,3 +55,17 @@ func TestNoUpdateIsLost(t *testing.T) {
 		t.Errorf("%d of %d are there", got, writers)
 	}
 }
+
+func TestAJotShowsAtOnceAndIsSavedWithTheNextWrite(t *testing.T) {
+	var saved []string
+	l := New(State{}, func(s State) error { saved = append(saved, s.BootID); return nil })
+	l.Jot(setBoot("jotted"))
+	if l.View().BootID != "jotted" || len(saved) > 0 {
+		t.Errorf("%q is shown, and %q saved", l.View().BootID, saved)
+	}
+	must(t, l.Flush())
+	must(t, l.Flush())
+	if diff := cmp.Diff([]string{"jotted"}, saved); diff != "" {
+		t.Error(diff)
+	}
+}

@@ -17,7 +17,7 @@ const (
 	// The scheduler can hear of a GPU coming free a moment after the kubelet does.
 	schedulerLag = 400 * time.Millisecond
 
-	firstPoll = 10 * time.Millisecond
+	firstPoll = 2 * time.Millisecond
 	lastPoll  = 500 * time.Millisecond
 )
 

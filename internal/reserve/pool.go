@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -14,7 +15,6 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
@@ -34,6 +34,7 @@ type Pool struct {
 	cluster *kube.Cluster
 	options Options
 	view    view
+	ahead   atomic.Pointer[preparation]
 }
 
 // NewPool returns a pool. It learns of slave pods only while [Pool.Run] runs.
@@ -61,7 +62,7 @@ type Reservation struct {
 // Reserve creates a number of slave pods with gpusEach GPUs, and waits until the kubelet has admitted all.
 // On an error it returns the pods that may exist, for the caller to release.
 func (p *Pool) Reserve(ctx context.Context, claim Claim, pods, gpusEach int) ([]Reservation, error) {
-	node, image, err := p.prepare(ctx)
+	node, image, err := p.prepared(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -93,21 +94,6 @@ func (p *Pool) WithImage(image string) *Pool {
 	options := p.options
 	options.Image = func(context.Context) (string, error) { return image, nil }
 	return NewPool(p.cluster, p.Kubelet, options)
-}
-
-func (p *Pool) prepare(ctx context.Context) (node *corev1.Node, image string, err error) {
-	if node, err = p.cluster.Node(ctx); err != nil {
-		return nil, "", err
-	}
-	// Slave pods tolerate every taint, so the scheduler would not refuse them.
-	if node.Spec.Unschedulable {
-		return nil, "", api.Errorf(api.ErrDenied, "node %s is cordoned: run `kubectl uncordon %s`, then retry", node.Name, node.Name)
-	}
-	if err := refuseByNode(node); err != nil {
-		return nil, "", err
-	}
-	image, err = p.options.Image(ctx)
-	return node, image, err
 }
 
 func (p *Pool) create(ctx context.Context, path string, pod *corev1.Pod) error {

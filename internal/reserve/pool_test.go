@@ -51,6 +51,21 @@ func TestACordonedNodeRefuses(t *testing.T) {
 	c.wantPods(0)
 }
 
+func TestACordonCountsFromTheNextRequest(t *testing.T) {
+	c := newCluster(t)
+	pool := c.start()
+	pool.Anticipate(t.Context())
+	<-pool.ahead.Load().done
+	c.change(func() { c.node.Spec.Unschedulable = true })
+	pool.Anticipate(t.Context())
+	_, err := pool.Reserve(t.Context(), claim, 1, 1)
+	testenv.WantError(t, err, api.ErrDenied, "cordoned")
+
+	c.change(func() { c.node.Spec.Unschedulable = false })
+	_, err = pool.Reserve(t.Context(), claim, 1, 1)
+	must(t, err)
+}
+
 func TestAClusterWithoutTheSleepActionGetsAPodWithoutIt(t *testing.T) {
 	c := newCluster(t)
 	c.admit = func(pod *corev1.Pod) error {

@@ -77,8 +77,8 @@ func (l *Lookout) Run(ctx context.Context) {
 	}
 }
 
-// look returns the running containers. It reads the filters of the new ones, or of all, but never those of spared.
-func (l *Lookout) look(ctx context.Context, all bool, spared ...target.Target) ([]sighting, error) {
+// look returns the running containers. It reads the filters of the new ones, or of all.
+func (l *Lookout) look(ctx context.Context, all bool) ([]sighting, error) {
 	running, err := l.parts.Runtime.Containers(ctx)
 	if err != nil {
 		return nil, err
@@ -89,7 +89,7 @@ func (l *Lookout) look(ctx context.Context, all bool, spared ...target.Target) (
 	looking.SetLimit(containersAtOnce)
 	for i, id := range ids {
 		s, known := before[id]
-		if seen[i] = s; known && !all || running[id].Namespace == kube.SlaveNamespace || slices.Contains(spared, running[id]) {
+		if seen[i] = s; known && !all || running[id].Namespace == kube.SlaveNamespace {
 			continue
 		}
 		looking.Go(func() (err error) {

@@ -78,14 +78,14 @@ func TestAWarningCostsOneCallHoweverManyPodsThereAre(t *testing.T) {
 		w.tenants[fmt.Sprint(i)] = &tenant{}
 	}
 	l, attached := w.lookout(), []api.Attachment{{ID: "a"}}
-	l.Warnings(attached)
+	l.Warner()(attached)
 	w.calls.Store(0)
-	if got := l.Warnings(attached); got != nil || w.calls.Load() != 1 {
+	if got := l.Warner()(attached); got != nil || w.calls.Load() != 1 {
 		t.Errorf("got %v after %d calls", got, w.calls.Load())
 	}
 
 	w.tenants["new"] = &tenant{opens: slices.Concat(gpu(0).Nodes, gpu(1).Nodes)}
-	if got := l.Warnings(attached); len(got) != 1 || !strings.HasPrefix(got[0].Message, "ml/new/main holds GPU 0 (GPU-0) open with PID 7 (python)") {
+	if got := l.Warner()(attached); len(got) != 1 || !strings.HasPrefix(got[0].Message, "ml/new/main holds GPU 0 (GPU-0) open with PID 7 (python)") {
 		t.Errorf("got %v", got)
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -16,9 +17,29 @@ import (
 // warnLimit is the longest that an answer is held up for the sake of a warning.
 const warnLimit = 3 * time.Second
 
-// Warnings names the containers that are using the GPUs of new attachments without having been given them.
-// It leaves node agents out. Unless some other container can open one of the GPUs, it costs one call to the runtime.
-func (l *Lookout) Warnings(attached []api.Attachment) []api.Warning {
+// lookAge is how long before its answer an attach may have looked at the containers.
+const lookAge = time.Second
+
+// Warner starts to look at the containers, so that an attach can run meanwhile. warn then names those that are using
+// the GPUs of new attachments without having been given them. It leaves node agents out.
+// Unless some other container can open one of the GPUs, all this costs one call to the runtime.
+func (l *Lookout) Warner() (warn func(attached []api.Attachment) []api.Warning) {
+	started := time.Now()
+	early := sync.OnceValues(func() ([]sighting, error) {
+		return stall.Do(&l.guard, "look", warnLimit, func(ctx context.Context) ([]sighting, error) { return l.look(ctx, false) })
+	})
+	go early() //nolint:errcheck // warn gets the result
+	return func(attached []api.Attachment) []api.Warning {
+		return l.warnings(attached, func(ctx context.Context) ([]sighting, error) {
+			if time.Since(started) < lookAge {
+				return early()
+			}
+			return l.look(ctx, false)
+		})
+	}
+}
+
+func (l *Lookout) warnings(attached []api.Attachment, look func(context.Context) ([]sighting, error)) []api.Warning {
 	var gpus []device.GPU
 	var takers []target.Target
 	for _, a := range l.parts.Ledger.View().Attachments {
@@ -30,7 +51,7 @@ func (l *Lookout) Warnings(attached []api.Attachment) []api.Warning {
 		return nil
 	}
 	findings, err := stall.Do(&l.guard, "warnings", warnLimit, func(ctx context.Context) ([]Finding, error) {
-		seen, lookErr := l.look(ctx, false, takers...)
+		seen, lookErr := look(ctx)
 		seen = slices.DeleteFunc(seen, func(s sighting) bool { return s.agent || slices.Contains(takers, s.target) })
 		findings, err := l.judge(ctx, seen, gpus)
 		return findings, errors.Join(lookErr, err)
