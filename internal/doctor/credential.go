@@ -61,7 +61,7 @@ func (e *exam) apiServer(ctx context.Context) findings {
 }
 
 func (e *exam) permissions(ctx context.Context) findings {
-	return e.allows(ctx, "the daemon", kube.Permissions(e.node.Name), runSetup)
+	return e.allows(ctx, "the daemon", kube.Permissions(), runSetup)
 }
 
 func (e *exam) selfService(ctx context.Context) findings {

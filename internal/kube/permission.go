@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sync/errgroup"
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
-	schedulingv1 "k8s.io/api/scheduling/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
@@ -40,19 +39,13 @@ func (p Permission) with(verbs ...string) (list []Permission) {
 	return list
 }
 
-// Permissions returns what the daemon of a node needs. Setup makes its roles from these lists.
-func Permissions(node string) []Permission {
-	return slices.Concat(SharedPermissions(), NodePermissions(node))
-}
-
-// SharedPermissions returns the part of [Permissions] that is the same for every node.
-func SharedPermissions() []Permission {
+// Permissions returns what the daemon needs. Setup makes its roles from this list.
+func Permissions() []Permission {
 	list := append(Permission{Resource: "pods", Namespace: SlaveNamespace}.with("create", "get", "list", "watch", "patch", "delete"),
 		Permission{Verb: "get", Resource: "pods"},
 		Permission{Verb: "get", Resource: "nodes"},
 		Permission{Verb: "create", Resource: "events"},
 		Permission{Verb: "get", Resource: "namespaces", Name: SlaveNamespace},
-		Permission{Verb: "get", Group: schedulingv1.GroupName, Resource: "priorityclasses", Name: PriorityClass},
 	)
 	for _, name := range Policies() {
 		list = append(list,
@@ -60,11 +53,6 @@ func SharedPermissions() []Permission {
 			Permission{Verb: "get", Group: admissionv1.GroupName, Resource: "validatingadmissionpolicybindings", Name: name})
 	}
 	return list
-}
-
-// NodePermissions returns the rest of [Permissions]. A request must select the node by the field metadata.name.
-func NodePermissions(node string) []Permission {
-	return Permission{Resource: "nodes", Name: node}.with("list", "watch")
 }
 
 // SelfServicePermissions returns what self-service needs besides. RBAC cannot confine a list of pods to one node,

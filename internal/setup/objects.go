@@ -17,7 +17,7 @@ import (
 const (
 	// revision goes up with every change of the shared objects. During a fleet's upgrade it keeps
 	// an older setup from taking away what newer daemons need.
-	revision    = 2
+	revision    = 3
 	revisionKey = "gpuhotplug.io/revision"
 )
 

@@ -26,9 +26,12 @@ func Print(opts Options) (Manifests, error) {
 		if _, err := nodeName(opts.Node); err != nil {
 			return Manifests{}, err
 		}
-		objects = append(append(objects, nodeAccount(opts.Node), tokenSecret(opts.Node)), nodeGrants(opts.Node, opts.SelfService)...)
+		objects = append(objects, nodeAccount(opts.Node), tokenSecret(opts.Node))
+		if opts.SelfService {
+			objects = append(objects, selfServiceGrant(opts.Node))
+		}
 	} else if opts.SelfService {
-		objects = append(objects, labelled(clusterBinding(selfServiceRole, selfServiceRole, everyNode()))...)
+		objects = append(objects, labelled(clusterBinding(selfServiceRole, selfServiceRole, everyNode())))
 	}
 	list := Manifests{APIVersion: "v1", Kind: "List"}
 	for _, o := range objects {

@@ -12,13 +12,13 @@ import (
 const (
 	roleName        = "gpuhotplug"
 	selfServiceRole = "gpuhotplug:self-service"
-	// grantLabel marks the roles and bindings that are not in [sharedObjects], so that an uninstall finds them.
+	// grantLabel marks the bindings that are not in [sharedObjects], so that an uninstall finds them.
 	grantLabel = "gpuhotplug.io/grant"
 )
 
 func sharedRoles() []object {
 	return []object{
-		named(rbacv1.SchemeGroupVersion, "Role", kube.SlaveNamespace, roleName, &rbacv1.Role{Rules: rules(kube.SharedPermissions(), kube.SlaveNamespace)}),
+		named(rbacv1.SchemeGroupVersion, "Role", kube.SlaveNamespace, roleName, &rbacv1.Role{Rules: rules(kube.Permissions(), kube.SlaveNamespace)}),
 		slaveBinding(),
 		clusterRole(selfServiceRole, kube.SelfServicePermissions()),
 		sharedClusterRole(),
@@ -35,28 +35,20 @@ func slaveBinding() object {
 
 // sharedClusterRole also bears the revision of all the shared objects.
 func sharedClusterRole() object {
-	role := clusterRole(roleName, kube.SharedPermissions())
+	role := clusterRole(roleName, kube.Permissions())
 	role.SetAnnotations(map[string]string{revisionKey: strconv.Itoa(revision)})
 	return role
 }
 
-// nodeGrants are what one node may do beyond the shared roles. Self-service has a binding of its own,
-// which a setup without it leaves alone.
-func nodeGrants(node string, selfService bool) []object {
+// selfServiceGrant has a binding of its own for each node, which a setup without self-service leaves alone.
+func selfServiceGrant(node string) object {
 	account := rbacv1.Subject{Kind: rbacv1.ServiceAccountKind, Namespace: kube.SystemNamespace, Name: accountName(node)}
-	own := roleName + ":" + account.Name
-	grants := []object{clusterRole(own, kube.NodePermissions(node)), clusterBinding(own, own, account)}
-	if selfService {
-		grants = append(grants, clusterBinding(selfServiceRole+":"+account.Name, selfServiceRole, account))
-	}
-	return labelled(grants...)
+	return labelled(clusterBinding(selfServiceRole+":"+account.Name, selfServiceRole, account))
 }
 
-func labelled(grants ...object) []object {
-	for _, o := range grants {
-		o.SetLabels(map[string]string{grantLabel: "true"})
-	}
-	return grants
+func labelled(grant object) object {
+	grant.SetLabels(map[string]string{grantLabel: "true"})
+	return grant
 }
 
 func everyNode() rbacv1.Subject {

@@ -68,7 +68,7 @@ func Run(ctx context.Context, opts Options) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	permissions := kube.Permissions(node)
+	permissions := kube.Permissions()
 	if opts.SelfService {
 		permissions = append(permissions, kube.SelfServicePermissions()...)
 	}
@@ -109,7 +109,10 @@ func (r *Result) prepareCluster(ctx context.Context, admin *kube.Client, opts Op
 	if !applied {
 		r.warn(WarnLaterRelease, "a later release has set this cluster up, so its roles and policies were left alone: to repair them, use that release")
 	}
-	return withPolicies && applied, applyAll(ctx, admin, nodeGrants(r.Node, opts.SelfService))
+	if opts.SelfService {
+		err = apply(ctx, admin, selfServiceGrant(r.Node), nil)
+	}
+	return withPolicies && applied, err
 }
 
 func (r *Result) warn(code, format string, args ...any) {

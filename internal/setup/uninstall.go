@@ -88,7 +88,7 @@ func Uninstall(ctx context.Context, opts Options, daemon Daemon, force bool) (Re
 			"`gpuhotplugctl setup --uninstall --node " + node + " --kubeconfig ADMIN_KUBECONFIG`"})
 		return r, nil
 	}
-	return r, r.remove(ctx, admin, append(nodeGrants(node, true), tokenSecret(node), nodeAccount(node))...)
+	return r, r.remove(ctx, admin, selfServiceGrant(node), tokenSecret(node), nodeAccount(node))
 }
 
 // ownCredential returns a client under this machine's credential, or nil if it has none for the node.

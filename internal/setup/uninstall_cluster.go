@@ -79,17 +79,16 @@ func nodesWithSlaves(ctx context.Context, client *kube.Client) (nodes []string, 
 	return slices.Compact(nodes), nil
 }
 
-// findGrants returns the roles and bindings of all nodes, also of those that have left the cluster.
+// findGrants returns the bindings of all nodes, also of those that have left the cluster.
 func findGrants(ctx context.Context, admin *kube.Client) (grants []object, err error) {
-	for _, kind := range []string{"ClusterRole", "ClusterRoleBinding"} {
-		var list metav1.PartialObjectMetadataList
-		path := strings.TrimSuffix(pathOf(named(rbacv1.SchemeGroupVersion, kind, "", "", &metav1.PartialObjectMetadata{})), "/")
-		if err := admin.Get(ctx, path+"?labelSelector="+grantLabel, &list); err != nil {
-			return nil, adminError("list each "+kind, err)
-		}
-		for _, item := range list.Items {
-			grants = append(grants, named(rbacv1.SchemeGroupVersion, kind, "", item.Name, &item))
-		}
+	const kind = "ClusterRoleBinding"
+	var list metav1.PartialObjectMetadataList
+	path := strings.TrimSuffix(pathOf(named(rbacv1.SchemeGroupVersion, kind, "", "", &metav1.PartialObjectMetadata{})), "/")
+	if err := admin.Get(ctx, path+"?labelSelector="+grantLabel, &list); err != nil {
+		return nil, adminError("list each "+kind, err)
+	}
+	for _, item := range list.Items {
+		grants = append(grants, named(rbacv1.SchemeGroupVersion, kind, "", item.Name, &item))
 	}
 	return grants, nil
 }

@@ -50,10 +50,7 @@ func credentialDoesLittleElse(s *scene) {
 		method, path, _ := strings.Cut(request, " ")
 		s.wantRefusal(call(method, path, nil, nil), "node-"+s.Node.Name+`\" cannot `)
 	}
-	for _, path := range []string{
-		tenant, "/api/v1/namespaces/gpuhotplug", "/apis/scheduling.k8s.io/v1/priorityclasses/gpuhotplug",
-		"/api/v1/nodes?fieldSelector=metadata.name=" + s.Node.Name,
-	} {
+	for _, path := range []string{tenant, "/api/v1/namespaces/gpuhotplug", "/api/v1/nodes/" + s.Node.Name} {
 		s.must(call(http.MethodGet, path, nil, nil))
 	}
 	for _, edit := range []func(*corev1.Pod){privilegedSlave, hostPathSlave} {

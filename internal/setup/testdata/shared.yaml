@@ -305,7 +305,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   annotations:
-    gpuhotplug.io/revision: "2"
+    gpuhotplug.io/revision: "3"
   name: gpuhotplug
 rules:
 - apiGroups:
@@ -332,14 +332,6 @@ rules:
   - gpuhotplug
   resources:
   - namespaces
-  verbs:
-  - get
-- apiGroups:
-  - scheduling.k8s.io
-  resourceNames:
-  - gpuhotplug
-  resources:
-  - priorityclasses
   verbs:
   - get
 - apiGroups:
