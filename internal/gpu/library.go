@@ -4,9 +4,10 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"syscall"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/loader"
 )
 
 const (
@@ -20,8 +21,7 @@ const (
 
 // findLibrary returns the path of NVML or, failing that, its name for the loader's own search.
 func findLibrary(root string) string {
-	arch := map[string]string{"amd64": "x86_64", "arm64": "aarch64", "ppc64le": "powerpc64le"}[runtime.GOARCH]
-	multiarch := "/usr/lib/" + arch + "-linux-gnu"
+	multiarch := "/usr/lib/" + loader.Native().Name + "-linux-gnu"
 	for _, driverRoot := range driverRoots(root) {
 		// Ubuntu, Debian, and RHEL, whose /usr/lib is for 32 bits.
 		for _, dir := range []string{multiarch, multiarch + "/nvidia/current", "/usr/lib64"} {

@@ -41,10 +41,8 @@ func (m *Manager) resolve(ctx context.Context, req api.AttachRequest) (target.Ta
 	case pod.Finished || pod.Terminating:
 		err = api.Errorf(api.ErrNotFound, "pod %s/%s has ended or is being deleted: attach to a running pod", req.Namespace, req.Pod)
 	case t.Container != "":
-	case len(pod.Containers) == 1:
-		t.Container = pod.Containers[0]
-	case slices.Contains(pod.Containers, pod.Default):
-		t.Container = pod.Default
+	case pod.Main() != "":
+		t.Container = pod.Main()
 	default:
 		err = invalid("pod %s/%s has several containers (%s): choose one with -c, or with \"container\" on the socket", req.Namespace, req.Pod, strings.Join(pod.Containers, ", "))
 	}

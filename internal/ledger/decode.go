@@ -11,7 +11,8 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
-var errNewer = errors.New("it was written by a later release")
+// ErrNewer marks a ledger from a later release.
+var ErrNewer = errors.New("it was written by a later release")
 
 // decode is strict, since a root daemon acts on the result, and a ledger that is refused is merely rebuilt.
 func decode(text []byte) (State, error) {
@@ -22,7 +23,7 @@ func decode(text []byte) (State, error) {
 		return State{}, err
 	}
 	if header.Version > Version {
-		return State{}, fmt.Errorf("%w (format %d; this one reads up to %d)", errNewer, header.Version, Version)
+		return State{}, fmt.Errorf("%w (format %d; this one reads up to %d)", ErrNewer, header.Version, Version)
 	}
 	var state State
 	decoder := json.NewDecoder(bytes.NewReader(text))

@@ -62,7 +62,7 @@ func (f *File) load(log *slog.Logger) (State, error) {
 		return State{}, fmt.Errorf("read the ledger: %w: move it aside to have it rebuilt", err)
 	}
 	state, err := decode(text)
-	if errors.Is(err, errNewer) {
+	if errors.Is(err, ErrNewer) {
 		return State{}, fmt.Errorf("%s: %w: install that release again", f.Path(), err)
 	} else if err == nil {
 		return state, nil

@@ -89,7 +89,7 @@ func TestALaterReleasesLedgerIsRefusedUntouched(t *testing.T) {
 	dir := folderWith(t, text)
 	for range 2 { // the first refusal lets go of the lock
 		_, err := Open(dir, quiet)
-		testenv.WantError(t, err, errNewer, "install that release again")
+		testenv.WantError(t, err, ErrNewer, "install that release again")
 	}
 	wantOnlyFile(t, dir, FileName, text)
 }

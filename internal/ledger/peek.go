@@ -7,9 +7,6 @@ import (
 	"path/filepath"
 )
 
-// ErrNewer marks a ledger from a later release.
-var ErrNewer = errNewer
-
 // Read returns what the ledger in dir has on disk. It takes no lock, and needs none: the file is only ever replaced.
 func Read(dir string) (State, error) {
 	path := filepath.Join(dir, FileName)

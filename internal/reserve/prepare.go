@@ -56,3 +56,9 @@ func (p *Pool) prepare(ctx context.Context) (node *corev1.Node, image string, er
 	image, err = p.options.Image(ctx)
 	return node, image, err
 }
+
+// Cordoned reports whether the node takes no new pods.
+func (p *Pool) Cordoned(ctx context.Context) (bool, error) {
+	node, err := p.cluster.Node(ctx)
+	return err == nil && node.Spec.Unschedulable, err
+}

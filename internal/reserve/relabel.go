@@ -23,9 +23,3 @@ func (p *Pool) Relabel(ctx context.Context, slave string, claim Claim) error {
 	}
 	return nil
 }
-
-// Cordoned reports whether the node takes no new pods.
-func (p *Pool) Cordoned(ctx context.Context) (bool, error) {
-	node, err := p.cluster.Node(ctx)
-	return err == nil && node.Spec.Unschedulable, err
-}

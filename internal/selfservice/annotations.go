@@ -98,10 +98,8 @@ func (a *annotations) container() string {
 		return name
 	case name != "":
 		a.refuse(containerKey, "is not a container of this pod: choose one of %s", strings.Join(pod.Containers, ", "))
-	case len(pod.Containers) == 1:
-		return pod.Containers[0]
-	case slices.Contains(pod.Containers, pod.Default):
-		return pod.Default
+	case pod.Main() != "":
+		return pod.Main()
 	default:
 		a.refuse(gpusKey, "does not say for which container: set %s to one of %s", containerKey, strings.Join(pod.Containers, ", "))
 	}

@@ -1,7 +1,10 @@
 // Package target names the container that a GPU is given to.
 package target
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // Target is one container of one pod. It stays the same when the container restarts,
 // and differs for a new pod of the same name.
@@ -46,4 +49,15 @@ type Event struct {
 	// Reason is a word in UpperCamelCase, as Kubernetes Events have.
 	Reason  string
 	Message string
+}
+
+// Main returns the container that is meant where none is named, or "" if that is not clear.
+func (p Pod) Main() string {
+	switch {
+	case len(p.Containers) == 1:
+		return p.Containers[0]
+	case slices.Contains(p.Containers, p.Default):
+		return p.Default
+	}
+	return ""
 }
