@@ -31,7 +31,7 @@ const (
 
 func notebooks() []string { return []string{"a", "b", "c"} }
 
-// TestChaos runs for CHAOS_TIME, half of it on each cgroup version. CHAOS_SEED repeats the choices, not their timing.
+// TestChaos runs for CHAOS_TIME on both cgroup versions, side by side. CHAOS_SEED repeats the choices, not their timing.
 func TestChaos(t *testing.T) {
 	duration, err := time.ParseDuration(cmp.Or(os.Getenv("CHAOS_TIME"), "40s"))
 	if err != nil {
@@ -44,9 +44,10 @@ func TestChaos(t *testing.T) {
 	t.Logf("CHAOS_SEED=%d", seed)
 	for i, cgroup := range []string{"v2", "v1"} {
 		t.Run(cgroup, func(t *testing.T) {
+			t.Parallel()
 			n := testnode.Start(t, testnode.Flavour{Cgroup: cgroup, GPUs: gpus})
 			r := &run{T: t, node: n, checker: &checker{node: n}, random: rand.New(rand.NewPCG(seed, uint64(i))), counts: map[string]int{}}
-			r.play(duration / 2)
+			r.play(duration)
 		})
 	}
 }

@@ -130,12 +130,13 @@ func (s snapshot) covered(gpu int) bool {
 }
 
 // leaks fails for a reservation that nobody uses, and for control devices that came or stayed without a GPU.
+// A revoked GPU that is still held is in use: it stays reserved, and its control devices stay too.
 func (s snapshot) leaks() error {
 	var owners []string
 	for gpu := range gpus {
 		if owner := s.reservedFor(gpu); owner != "" {
-			if owners = append(owners, owner); !slices.Contains(s.opens[nodeName(gpu)], owner) {
-				return fmt.Errorf("GPU %d is reserved for %s, which cannot open it", gpu, owner)
+			if owners = append(owners, owner); !slices.Contains(s.users(gpu), owner) {
+				return fmt.Errorf("GPU %d is reserved for %s, which neither holds it nor can open it", gpu, owner)
 			}
 		}
 	}
