@@ -104,7 +104,7 @@ func (n *Node) Listen() net.Listener {
 }
 
 func inNetwork[T any](m *machine, open func() (T, error)) (socket T, err error) {
-	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", m.init.Load()))
+	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", m.init.Load().Pid))
 	if err != nil {
 		return socket, err
 	}

@@ -45,7 +45,7 @@ type machine struct {
 	// Checkout is the repository's root. The node sees it at the same path.
 	Checkout string
 
-	init    atomic.Int64
+	init    atomic.Pointer[os.Process]
 	cluster cluster
 }
 
@@ -101,7 +101,7 @@ func (n *Node) Reboot() {
 // Path returns where this process finds one of the node's files or sockets. It holds until the next reboot.
 // An absolute symlink in it would lead out of the node, so write with [Node.WriteFile].
 func (n *Node) Path(path string) string {
-	return fmt.Sprintf("/proc/%d/root%s", n.init.Load(), path)
+	return fmt.Sprintf("/proc/%d/root%s", n.init.Load().Pid, path)
 }
 
 func (n *Node) boot(verb string) {
@@ -111,9 +111,11 @@ func (n *Node) boot(verb string) {
 	}
 	out, err := n.script("pid").Output()
 	n.must(err)
-	pid, err := strconv.ParseInt(strings.TrimSpace(string(out)), 10, 64)
+	pid, err := strconv.Atoi(strings.TrimSpace(string(out)))
 	n.must(err)
-	n.init.Store(pid)
+	init, err := os.FindProcess(pid)
+	n.must(err)
+	n.init.Store(init)
 }
 
 // removeAfter leaves the removal to a process that waits for a pipe to close.
