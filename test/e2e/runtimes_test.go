@@ -2,8 +2,6 @@ package e2e
 
 import (
 	"net/http"
-	"reflect"
-	"slices"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -12,20 +10,15 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/test/testnode"
 )
 
-// onEveryRuntime leaves out the one long scenario, whose repetitions ask nothing new of the runtime.
-func onEveryRuntime(more ...scenario) []scenario {
-	long := reflect.ValueOf(everyGPUComesAndGoesTwentyTimes).Pointer()
-	return append(slices.DeleteFunc(onEveryNode(), func(s scenario) bool { return reflect.ValueOf(s).Pointer() == long }), more...)
-}
-
 func TestContainerd16(t *testing.T) {
 	plan{
 		flavour: testnode.Flavour{Cgroup: "v2", Driver: "cgroupfs", Runtime: "containerd-1.6"},
-		shared:  onEveryRuntime(statusNamesContainerd16, kataIsRefusedBeforeAnythingIsReserved),
+		shared:  append(onEveryNode(), statusNamesContainerd16, kataIsRefusedBeforeAnythingIsReserved),
 	}.run(t)
 }
 
 func TestHybrid(t *testing.T) {
+	t.Parallel()
 	for _, driver := range []string{"systemd", "cgroupfs"} {
 		t.Run(driver, plan{
 			flavour: testnode.Flavour{Cgroup: "v1", Hybrid: true, Driver: driver},
@@ -41,14 +34,14 @@ func nodeIsHybrid(s *scene) {
 func TestCrun(t *testing.T) {
 	plan{
 		flavour: testnode.Flavour{Cgroup: "v2", Driver: "systemd", OCI: "crun"},
-		shared:  onEveryRuntime(processesInCrunsSubCgroupAreFound),
+		shared:  append(onEveryNode(), processesInCrunsSubCgroupAreFound),
 	}.run(t)
 }
 
 func TestDockershim(t *testing.T) {
 	plan{
 		flavour: testnode.Flavour{Cgroup: "v1", Driver: "systemd", Runtime: "dockershim"},
-		shared: onEveryRuntime(statusNamesDocker, restartedContainerGetsItsGPUsBack, rebuiltLedgerKnowsDockersOwnDevices,
+		shared: append(onEveryNode(), statusNamesDocker, restartedContainerGetsItsGPUsBack, rebuiltLedgerKnowsDockersOwnDevices,
 			setupWorksWithoutPolicies, credentialDoesLittleElse),
 	}.run(t)
 }

@@ -13,7 +13,6 @@ func onEveryNode() []scenario {
 	return []scenario{
 		attachOpensExactlyTheNamedGPUs,
 		detachClosesEveryWayIn,
-		everyGPUComesAndGoesTwentyTimes,
 		ownGPUIsKept,
 		controlNodesComeFirstAndGoLast,
 		accessSurvivesDaemonReload,
@@ -24,6 +23,7 @@ func onEveryNode() []scenario {
 // onBothVersions is what the cgroup version can change, and the rest of the main job.
 func onBothVersions() []scenario {
 	return []scenario{
+		everyGPUComesAndGoesTwentyTimes,
 		shortageNamesWhoHasTheRest,
 		failurePartWayUndoesEverything,
 		quotaDoesNotStandInTheWay,
