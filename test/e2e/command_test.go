@@ -75,16 +75,17 @@ func tablesShowWhoHasWhat(s *scene) {
 	s.must(equal("list", uuids(s.ctl("list").Attachments), []string{a.GPU.UUID, r.attachment.GPU.UUID}))
 	s.wantText(s.ctl("list", "-n", "kube-system").Stdout, `"attachments": []`)
 
+	const unused = "|0/81920MiB|0%|"
 	uses := map[string]string{
-		a.GPU.UUID:                   "attached|" + c.Target() + "/main",
-		r.attachment.GPU.UUID:        "attached|" + r.Target() + "/main",
-		s.ownGPUs(owner)[0].GPU.UUID: "allocated|" + owner.Target() + "/main",
+		a.GPU.UUID:                   "attached" + unused + c.Target() + "/main",
+		r.attachment.GPU.UUID:        "attached" + unused + r.Target() + "/main",
+		s.ownGPUs(owner)[0].GPU.UUID: "allocated" + unused + owner.Target() + "/main",
 	}
-	rows := []string{"INDEX|UUID|DEVICE|NAME|STATE|HOLDERS"}
+	rows := []string{"INDEX|UUID|DEVICE|NAME|STATE|MEMORY|UTIL|HOLDERS"}
 	for _, gpu := range s.inventory() {
 		use, used := uses[gpu.UUID]
 		if !used {
-			use = "free|-"
+			use = "free" + unused + "-"
 		}
 		rows = append(rows, fmt.Sprintf("%d|%s|/dev/nvidia%d|%s|%s", gpu.Index, gpu.UUID, gpu.Minor, gpu.Name, use))
 	}

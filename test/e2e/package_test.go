@@ -84,7 +84,7 @@ func upgradeKeepsTheConfig(s *scene) {
 	later, pid := s.laterPackage(), s.daemonPID()
 	upgrade := func() string { return s.packageTool("dpkg", "--force-confold", "--install", later) }
 
-	s.editConfig(`log_levle = "warn"`)
+	s.editConfig(`log_lvl = "warn"`)
 	s.wantText(upgrade(), packagedConfig+":1: unknown key", "was not restarted")
 	s.must(equal("the daemon's PID", []string{s.daemonPID()}, []string{pid}))
 
