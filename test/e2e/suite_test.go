@@ -51,28 +51,33 @@ func onBothVersions() []scenario {
 		holderInASidecarKeepsTheReservation,
 		holderThatIsPID1IsWarnedOf,
 
-		obstacleInDevFailsCleanly,
-		swappingDuringTheCallReachesNothingOutside,
-		fullOrReadOnlyDevFailsCleanly,
 		failedCleanUpKeepsNoGPU,
 		reusedPIDIsNotTheContainer,
 	}
 }
 
-func TestV2Systemd(t *testing.T) {
+func TestV2Cgroupfs(t *testing.T) {
+	plan{
+		flavour:     testnode.Flavour{Cgroup: "v2", Driver: "cgroupfs"},
+		beforeSetup: daemonWaitsForSetup,
+		shared:      onEveryNode(),
+	}.run(t)
+}
+
+func TestV1Cgroupfs(t *testing.T) {
+	plan{flavour: testnode.Flavour{Cgroup: "v1", Driver: "cgroupfs"}, shared: onEveryNode()}.run(t)
+}
+
+// The longest tests come last, since Go starts parallel tests roughly from the end.
+
+// The faults that the cgroup version does not change. They have a node of their own so that no test is left running alone.
+func TestFaults(t *testing.T) {
 	plan{
 		flavour: testnode.Flavour{Cgroup: "v2", Driver: "systemd"},
-		shared: slices.Concat(onEveryNode(), onBothVersions(), []scenario{
-			gangLeavesAsAWhole,
-			detachTakesEveryKindOfSelector,
-			annotationNamesTheDefaultContainer,
-			tablesShowWhoHasWhat,
-			statusAndVersionNameThePackage,
-			adminKubeconfigIsRefused,
-			upgradeLeavesWorkloadsAlone,
-			secondDaemonExits,
-			socketAnswersBadLinesAndGoesOn,
-			processNamesAreEscaped,
+		shared: []scenario{
+			obstacleInDevFailsCleanly,
+			swappingDuringTheCallReachesNothingOutside,
+			fullOrReadOnlyDevFailsCleanly,
 
 			killWhileWaitingForTheScheduler,
 			finishedPodFreesItsGPUs,
@@ -92,14 +97,32 @@ func TestV2Systemd(t *testing.T) {
 			runtimeHangs,
 			runtimeIsDown,
 			apiServerIsDown,
-			slavePodStaysForMinutes,
-		}),
+		},
 		alone: []scenario{
 			detachAllEmptiesTheNode,
 			driverUpgradeEvictsOnlySlavePods,
 			drainNeedsNoForce,
 			rebootReleasesEverything,
 		},
+	}.run(t)
+}
+
+func TestV2Systemd(t *testing.T) {
+	plan{
+		flavour: testnode.Flavour{Cgroup: "v2", Driver: "systemd"},
+		shared: slices.Concat(onEveryNode(), onBothVersions(), []scenario{
+			gangLeavesAsAWhole,
+			detachTakesEveryKindOfSelector,
+			annotationNamesTheDefaultContainer,
+			tablesShowWhoHasWhat,
+			statusAndVersionNameThePackage,
+			adminKubeconfigIsRefused,
+			upgradeLeavesWorkloadsAlone,
+			secondDaemonExits,
+			socketAnswersBadLinesAndGoesOn,
+			processNamesAreEscaped,
+			slavePodStaysForMinutes,
+		}),
 	}.run(t)
 }
 
@@ -123,16 +146,4 @@ func TestV1Systemd(t *testing.T) {
 			rebootReleasesEverything,
 		},
 	}.run(t)
-}
-
-func TestV2Cgroupfs(t *testing.T) {
-	plan{
-		flavour:     testnode.Flavour{Cgroup: "v2", Driver: "cgroupfs"},
-		beforeSetup: daemonWaitsForSetup,
-		shared:      onEveryNode(),
-	}.run(t)
-}
-
-func TestV1Cgroupfs(t *testing.T) {
-	plan{flavour: testnode.Flavour{Cgroup: "v1", Driver: "cgroupfs"}, shared: onEveryNode()}.run(t)
 }
