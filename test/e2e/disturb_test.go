@@ -12,6 +12,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/test/testnode"
 )
 
@@ -43,6 +44,19 @@ func (s *scene) tellDriver(file string, lines ...string) (undo func()) {
 	s.Helper()
 	s.WriteFile(standIn+file, strings.Join(lines, "\n")+"\n")
 	return s.untilEnd(func() { s.WriteFile(standIn+file, "") })
+}
+
+// dropOffTheBus loses a GPU as a real one is lost: the driver says so, and its PCI configuration reads as all ones.
+func (s *scene) dropOffTheBus(gpu api.GPU) (undo func()) {
+	s.Helper()
+	const devices = "/sys/bus/pci/devices"
+	address := strings.ToLower(strings.TrimPrefix(gpu.BusID, "0000"))
+	s.Sh(`mount -t tmpfs pci "$1"; mkdir "$1/$2"; printf '\377\377\377\377' >"$1/$2/config"`, devices, address)
+	find := s.tellDriver("faults", "* "+gpu.UUID+" lost")
+	return s.untilEnd(func() {
+		find()
+		s.Exec("umount", "--lazy", devices)
+	})
 }
 
 func (s *scene) daemonPID() string {

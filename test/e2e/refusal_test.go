@@ -25,7 +25,7 @@ func failurePartWayUndoesEverything(s *scene) {
 	s.detach(c, "--gpu", rest[0].GPU.UUID, "--gpu", rest[1].GPU.UUID, "--gpu", rest[2].GPU.UUID)
 
 	// The device plugin still deals a GPU that has fallen off the bus.
-	mend := s.tellDriver("faults", "* "+rest[1].GPU.UUID+" lost")
+	mend := s.dropOffTheBus(rest[1].GPU)
 	s.wantError(s.Ctl("attach", c.Target(), count(free-1)), api.ErrUnavailable, "nvidia-smi")
 	s.wantOnly(c, kept)
 	mend()
