@@ -70,6 +70,7 @@ type run struct {
 
 func (r *run) play(duration time.Duration) {
 	start := time.Now()
+	r.Cleanup(r.explainFailure)
 	r.node.Exec("gpuhotplugctl", "setup", "--kubeconfig", testnode.AdminKubeconfig, "--self-service")
 	r.node.WriteFile("/etc/gpuhotplug/config.toml", "[self_service]\nnamespaces = ['default']\ndefault_ttl = '10s'\nqueue_patience = '2s'\n")
 	r.node.Exec("systemctl", "restart", testnode.Daemon)
@@ -111,6 +112,16 @@ func (r *run) play(duration time.Duration) {
 		r.Errorf("the daemon crashed: %s", crash)
 	}
 	r.report()
+}
+
+// explainFailure shows what the daemon's journal cannot: a pod that is stuck may be the kubelet's or the runtime's doing.
+func (r *run) explainFailure() {
+	const script = `grep -rlx -e 1 -e FROZEN --include cgroup.freeze --include freezer.state /sys/fs/cgroup | sed 's/^/frozen: /'
+		ps -e -o pid,ppid,stat,etimes,comm
+		journalctl --no-pager --output cat --unit kubelet --unit containerd --since -2min | grep -e '^E' -e level=error | tail -n 40`
+	if r.Failed() {
+		r.Log(r.node.Try("sh", "-c", script))
+	}
 }
 
 func notebook(name string) *corev1.Pod {

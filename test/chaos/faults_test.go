@@ -126,10 +126,12 @@ func (r *run) replace(name string) *corev1.Pod {
 func (r *run) remove(name string) {
 	r.node.DeletePod("default", name)
 	r.node.Await("pod "+name+" is gone", func() error {
-		if _, err := r.node.Pod("default", name); !errors.Is(err, testnode.ErrNotFound) {
-			return fmt.Errorf("it is not (error %w)", err)
+		pod, err := r.node.Pod("default", name)
+		if errors.Is(err, testnode.ErrNotFound) {
+			return nil
 		}
-		return nil
+		_, runs := r.container(name)
+		return errors.Join(err, fmt.Errorf("its container runs: %v, and its status is %+v", runs, pod.Status))
 	})
 }
 
