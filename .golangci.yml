@@ -20,7 +20,7 @@ linters:
           files: ["**/api/*.go", "!$test"]
           allow: [$gostd]
         shared:
-          files: ["**/internal/{device,loader,progress,stall,target,thread,unixrpc,version}/*.go", "!$test"]
+          files: ["**/internal/{ahead,device,loader,progress,stall,target,thread,unixrpc,version}/*.go", "!$test"]
           deny: [{pkg: github.com/gpuhotplug/gpuhotplug/internal/, desc: a shared package imports only api}]
         # A package that no other rule names is a leaf.
         leaves:
@@ -28,6 +28,7 @@ linters:
           files: ["**/internal/*/*.go", "!**/internal/{cli,config,container,doctor,hotplug,reserve,rootfs,selfservice,server,setup,trespass}/*.go", "!$test"]
           deny: [{pkg: github.com/gpuhotplug/gpuhotplug/internal/, desc: a leaf imports only api and the shared packages}]
           allow:
+            - github.com/gpuhotplug/gpuhotplug/internal/ahead$
             - github.com/gpuhotplug/gpuhotplug/internal/device$
             - github.com/gpuhotplug/gpuhotplug/internal/loader$
             - github.com/gpuhotplug/gpuhotplug/internal/progress$
@@ -41,6 +42,7 @@ linters:
           files: ["**/internal/{config,container,reserve,rootfs,selfservice,setup}/*.go", "!$test"]
           deny: [{pkg: github.com/gpuhotplug/gpuhotplug/internal/, desc: a part is built of leaves and shared packages}]
           allow:
+            - github.com/gpuhotplug/gpuhotplug/internal/ahead$
             - github.com/gpuhotplug/gpuhotplug/internal/cgroup$
             - github.com/gpuhotplug/gpuhotplug/internal/config$
             - github.com/gpuhotplug/gpuhotplug/internal/device$

@@ -10,8 +10,11 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 )
 
-// lookEvery is cheap: while the kubelet runs, a look reads one file of /proc.
-const lookEvery = 500 * time.Millisecond
+const (
+	// While the kubelet runs, a look reads one file of /proc.
+	lookEvery   = 2 * time.Second
+	searchEvery = 500 * time.Millisecond
+)
 
 // findKubelet returns a follower that has had its first look.
 func findKubelet(cfg config.Config) *discover.Follower {
@@ -26,7 +29,7 @@ func findKubelet(cfg config.Config) *discover.Follower {
 func (s *service) follow(ctx context.Context, f *discover.Follower, next func() (*node, error), looked chan<- struct{}, log *slog.Logger) error {
 	var last discover.Kubelet
 	var lastErr string
-	for tick := time.Tick(lookEvery); ; {
+	for {
 		switch k, err := f.Look(); {
 		case err != nil && err.Error() != lastErr:
 			lastErr = err.Error()
@@ -48,10 +51,14 @@ func (s *service) follow(ctx context.Context, f *discover.Follower, next func() 
 		case looked <- struct{}{}:
 		default:
 		}
+		pause := lookEvery
+		if lastErr != "" {
+			pause = searchEvery
+		}
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-tick:
+		case <-time.After(pause):
 		}
 	}
 }

@@ -23,7 +23,11 @@ type observers struct {
 
 func newObservers(cfg config.Config, s *service, log *slog.Logger) *observers {
 	o := &observers{book: chargeback.Open(filepath.Join(cfg.StateDir, "chargeback"), log)}
-	o.feed = feed.New(func(e api.Event) { o.metrics.Event(e) })
+	busy := newTrimmer()
+	o.feed = feed.New(func(e api.Event) {
+		busy()
+		o.metrics.Event(e)
+	})
 	o.metrics = metrics.New(metrics.Node{
 		GPUs:   func(ctx context.Context) (api.GPUsResult, error) { return call(ctx, s, (*node).GPUs) },
 		Status: s.Status, Subscribers: o.feed.Subscribers, Unwritten: o.book.Unwritten,

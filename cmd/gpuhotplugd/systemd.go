@@ -15,7 +15,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/notify"
 )
 
-const glanceEvery = 3 * time.Second
+const glanceEvery = 10 * time.Second
 
 // report keeps systemd informed until ctx ends. looked has a value after each round of follow.
 func (s *service) report(ctx context.Context, looked <-chan struct{}, log *slog.Logger) {

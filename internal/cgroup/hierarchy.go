@@ -12,6 +12,7 @@ import (
 	"github.com/containerd/cgroups/v3"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/ahead"
 )
 
 // Hierarchy is the cgroup tree that decides access to devices.
@@ -24,6 +25,8 @@ type Hierarchy struct {
 	Marks string
 	// Pins is the folder in which crun pins the device programs that it hands to systemd.
 	Pins string
+
+	early *ahead.Work[bus] // may be nil
 }
 
 // Detect returns the host's hierarchy.
@@ -32,7 +35,7 @@ func Detect(marks string) (Hierarchy, error) {
 	if mode == cgroups.Unavailable {
 		return Hierarchy{}, api.Errorf(api.ErrUnsupported, "no cgroups are mounted at /sys/fs/cgroup: run the daemon on the node itself")
 	}
-	return Hierarchy{V2: mode == cgroups.Unified, Root: "/sys/fs/cgroup", Marks: marks, Pins: "/sys/fs/bpf/crun"}, nil
+	return Hierarchy{V2: mode == cgroups.Unified, Root: "/sys/fs/cgroup", Marks: marks, Pins: "/sys/fs/bpf/crun", early: new(ahead.Work[bus])}, nil
 }
 
 func (h Hierarchy) String() string {

@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	systemd "github.com/coreos/go-systemd/v22/dbus"
-	"github.com/godbus/dbus/v5"
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -24,19 +22,21 @@ type allowEntry struct{ Path, Permissions string }
 // entryFor names the device by number, which systemd resolves without a node on the host.
 func entryFor(d device.Number) allowEntry { return allowEntry{"/dev/char/" + d.String(), "rw"} }
 
+func (g Group) isScope() bool { return strings.HasSuffix(g.Path, ".scope") }
+
 // tellSystemd changes the DeviceAllow= list of g's scope, if it is one.
 // systemd applies that list again on every reload and property change, over whatever the kernel has.
 func (g Group) tellSystemd(ctx context.Context, allow, deny []device.Number) error {
 	unit := path.Base(g.Path)
-	if !strings.HasSuffix(unit, ".scope") || !g.exists() {
+	if !g.isScope() || !g.exists() {
 		return nil
 	}
-	conn, err := systemd.NewSystemdConnectionContext(ctx)
+	bus, err := g.connect(ctx)
 	if err != nil {
 		return noSystemd(err)
 	}
-	defer conn.Close()
-	policy, current, err := devicePolicy(ctx, conn, unit)
+	defer bus.Close()
+	policy, current, err := bus.devicePolicy(ctx, unit)
 	if err != nil {
 		return noSystemd(err)
 	}
@@ -53,30 +53,12 @@ func (g Group) tellSystemd(ctx context.Context, allow, deny []device.Number) err
 		return err
 	}
 	wanted = editEntries(wanted, unknown, nil)
-	set := func() error {
-		// Setting the property appends, and an empty list clears it. One call does both, with no gap.
-		return noSystemd(conn.SetUnitPropertiesContext(ctx, unit, true,
-			systemd.Property{Name: "DeviceAllow", Value: dbus.MakeVariant([]allowEntry{})},
-			systemd.Property{Name: "DeviceAllow", Value: dbus.MakeVariant(wanted)}))
-	}
+	set := func() error { return noSystemd(bus.setDeviceAllow(ctx, unit, wanted)) }
 	if g.h.V2 {
 		return set()
 	}
 	// On v1 systemd denies everything and then allows each entry. The workload must not run in between.
 	return g.WhileFrozen(ctx, set)
-}
-
-func devicePolicy(ctx context.Context, conn *systemd.Conn, unit string) (policy string, entries []allowEntry, err error) {
-	for name, into := range map[string]any{"DevicePolicy": &policy, "DeviceAllow": &entries} {
-		property, err := conn.GetUnitTypePropertyContext(ctx, unit, "Scope", name)
-		if err != nil {
-			return "", nil, err
-		}
-		if err := property.Value.Store(into); err != nil {
-			return "", nil, fmt.Errorf("read %s of %s: %w", name, unit, err)
-		}
-	}
-	return policy, entries, nil
 }
 
 func editEntries(entries []allowEntry, allow, deny []device.Number) []allowEntry {

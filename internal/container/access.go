@@ -15,6 +15,9 @@ func (h *Host) Allowed(ref Ref, nodes []device.Node) ([]bool, error) {
 	return h.cgroups.Group(ref.Cgroup).Allowed(device.Numbers(nodes))
 }
 
+// Anticipate prepares for an Allow or a Deny that is about to come. It does not wait.
+func (h *Host) Anticipate(ref Ref) { h.cgroups.Group(ref.Cgroup).Anticipate() }
+
 // Allow grants the devices in the container's cgroup.
 func (h *Host) Allow(ref Ref, nodes []device.Node) error {
 	// Not bounded, which could leave a grant to land after its caller has undone it. Only systemd can hang here.

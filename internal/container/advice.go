@@ -24,19 +24,38 @@ const (
 // Advice returns what would puzzle the user of a container that has these hot-plugged GPUs.
 // What cannot be found out is left out: the attach has succeeded.
 func (f *Files) Advice(ref Ref, uuids []string) []api.Warning {
-	advice, _ := inRoot(f.host, ref, "advice", func(_ context.Context, root *rootfs.Root) ([]api.Warning, error) {
-		advice := f.fileAdvice(root)
-		if value, set := root.Getenv("CUDA_VISIBLE_DEVICES"); set && hides(value, uuids, max(len(uuids), root.GPUs())) {
-			advice = append(advice, api.Warning{Code: api.WarnHiddenGPU, Message: fmt.Sprintf(
-				"the container's CUDA_VISIBLE_DEVICES=%.80q hides a GPU from CUDA: unset it for the process that is to use the GPU", value)})
-		}
-		return advice, nil
-	})
+	found, _ := f.examined.Take(ref.ID, func() (examination, error) { return f.examine(ref) })
+	advice := found.advice
+	if found.restricted && hides(found.visible, uuids, max(len(uuids), f.countGPUs(ref))) {
+		advice = append(advice, api.Warning{Code: api.WarnHiddenGPU, Message: fmt.Sprintf(
+			"the container's CUDA_VISIBLE_DEVICES=%.80q hides a GPU from CUDA: unset it for the process that is to use the GPU", found.visible)})
+	}
 	if users, _ := bounded(f.host, ref, "maps", adviceLimit, func(ctx context.Context) ([]string, error) { return f.cudaUsers(ctx, ref) }); len(users) > 0 {
 		advice = append(advice, api.Warning{Code: api.WarnRestartCUDA, Message: "a process that has initialised CUDA sees a new GPU only after a restart, " +
 			"and these have loaded CUDA: " + strings.Join(users, ", ")})
 	}
 	return advice
+}
+
+// examination is what can be said of a container before it is known which GPUs it gets.
+type examination struct {
+	advice []api.Warning
+	// visible is its CUDA_VISIBLE_DEVICES, if restricted.
+	visible    string
+	restricted bool
+}
+
+func (f *Files) examine(ref Ref) (examination, error) {
+	return inRoot(f.host, ref, "advice", func(_ context.Context, root *rootfs.Root) (found examination, _ error) {
+		found.advice = f.fileAdvice(root)
+		found.visible, found.restricted = root.Getenv("CUDA_VISIBLE_DEVICES")
+		return found, nil
+	})
+}
+
+func (f *Files) countGPUs(ref Ref) int {
+	count, _ := inRoot(f.host, ref, "advice", func(_ context.Context, root *rootfs.Root) (int, error) { return root.GPUs(), nil })
+	return count
 }
 
 // hides reports whether CUDA, with this many GPUs in all, may be kept from one of uuids. CUDA numbers GPUs

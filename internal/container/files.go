@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/ahead"
 	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
 	"github.com/gpuhotplug/gpuhotplug/internal/rootfs"
 )
@@ -18,6 +19,9 @@ import (
 type Files struct {
 	host *Host
 	find func() (driverfiles.Set, error)
+	// These are by container ID.
+	supplied ahead.Work[bool]
+	examined ahead.Work[examination]
 }
 
 // Files returns a Files that gives what find returns. An empty set turns it off.
@@ -26,6 +30,23 @@ func (h *Host) Files(find func() (driverfiles.Set, error)) *Files { return &File
 // Supply makes sure that the container has the files, and reports whether any was missing.
 // A container or a host that cannot have them is no failure: [Files.Advice] tells of it.
 func (f *Files) Supply(ref Ref) (changed bool, err error) {
+	return f.supplied.Take(ref.ID, func() (bool, error) { return f.supply(ref) })
+}
+
+// SupplyAhead starts what Supply and then Advice will wait for.
+func (f *Files) SupplyAhead(ref Ref) {
+	supplied := make(chan struct{})
+	f.supplied.Start(ref.ID, func() (bool, error) {
+		defer close(supplied)
+		return f.supply(ref)
+	})
+	f.examined.Start(ref.ID, func() (examination, error) {
+		<-supplied
+		return f.examine(ref)
+	})
+}
+
+func (f *Files) supply(ref Ref) (changed bool, err error) {
 	changed, err = inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (bool, error) {
 		set, _ := f.find() // without a set, a container keeps what it has
 		if len(set.Files) == 0 {
@@ -45,6 +66,7 @@ func (f *Files) Supply(ref Ref) (changed bool, err error) {
 
 // Withdraw removes what Supply added, also under another setting. A container that has ended has nothing.
 func (f *Files) Withdraw(ref Ref) error {
+	_, _ = f.supplied.Take(ref.ID, func() (bool, error) { return false, nil }) // or it could land afterwards
 	_, err := inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (struct{}, error) {
 		return struct{}{}, root.Withdraw(ctx)
 	})

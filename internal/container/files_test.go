@@ -114,3 +114,26 @@ func TestAHungMountFailsTheSupplyAndNothingElse(t *testing.T) {
 		}
 	})
 }
+
+func TestFilesThatAreSuppliedAheadArriveAndLeave(t *testing.T) {
+	withFiles(t, func(t *testing.T, p pod, files *Files) {
+		has := func() bool {
+			_, err := os.Lstat(p.init.Path("/lib/libcuda.so.1"))
+			return err == nil
+		}
+		for range 50 {
+			files.SupplyAhead(p.ref)
+			_, err := files.Supply(p.ref)
+			if advice := files.Advice(p.ref, nil); err != nil || !has() || len(advice) > 0 {
+				t.Fatalf("got %v and %v; the library is there: %v", err, advice, has())
+			}
+			must(t, files.Withdraw(p.ref))
+
+			files.SupplyAhead(p.ref)
+			must(t, files.Withdraw(p.ref))
+			if files.Advice(p.ref, nil); has() { // which waits for the rest
+				t.Fatal("the files came after they were withdrawn")
+			}
+		}
+	})
+}

@@ -1,7 +1,11 @@
 package devnode
 
 import (
+	"bufio"
+	"bytes"
+	"fmt"
 	"io"
+	"math"
 	"os"
 
 	"github.com/moby/sys/mountinfo"
@@ -31,8 +35,23 @@ func mountedOnHost(filesystem uint64) (bool, error) {
 	return len(mounts) > 0, err
 }
 
+// mountsOf parses only the lines that have the filesystem's number: a full node has hundreds.
 func mountsOf(filesystem uint64, table *os.File) ([]*mountinfo.Info, error) {
-	return mountsWhere(table, func(m *mountinfo.Info) bool { return filesystemOf(m) == filesystem })
+	if _, err := table.Seek(0, io.SeekStart); err != nil {
+		return nil, err
+	}
+	var likely []byte
+	number, lines := fmt.Appendf(nil, " %d:%d ", unix.Major(filesystem), unix.Minor(filesystem)), bufio.NewScanner(table)
+	lines.Buffer(nil, math.MaxInt) // a tenant chooses how deep its volumes lie, and the kernel bounds that
+	for lines.Scan() {
+		if bytes.Contains(lines.Bytes(), number) {
+			likely = append(append(likely, lines.Bytes()...), '\n')
+		}
+	}
+	if err := lines.Err(); err != nil {
+		return nil, err
+	}
+	return mountinfo.GetMountsFromReader(bytes.NewReader(likely), func(m *mountinfo.Info) (skip, stop bool) { return filesystemOf(m) != filesystem, false })
 }
 
 func mountsWhere(table *os.File, keep func(*mountinfo.Info) bool) ([]*mountinfo.Info, error) {

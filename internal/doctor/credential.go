@@ -9,7 +9,6 @@ import (
 	"strings"
 	"time"
 
-	admissionv1 "k8s.io/api/admissionregistration/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
@@ -95,7 +94,7 @@ func (e *exam) admissionPolicy(ctx context.Context) findings {
 	var missing []string
 	for _, name := range kube.Policies() {
 		for _, kind := range [][2]string{{"validatingadmissionpolicies", "ValidatingAdmissionPolicy"}, {"validatingadmissionpolicybindings", "ValidatingAdmissionPolicyBinding"}} {
-			err := e.client.Get(ctx, kube.Path("apis", admissionv1.GroupName, "v1", kind[0], name), nil)
+			err := e.client.Get(ctx, kube.Path("apis", kube.PolicyGroup, "v1", kind[0], name), nil)
 			if apierrors.IsNotFound(err) {
 				missing = append(missing, kind[1]+" "+name)
 			} else if err != nil {

@@ -38,6 +38,7 @@ type pass struct {
 	dealt      attachments              // reserved just now, so that the kubelet need not be asked again
 	blind      bool                     // the search for holders has failed
 	restored   bool                     // missing access is expected, and no sign of drift
+	withdrawn  bool                     // the driver's files have been taken
 	idlers     []int                    // holders that have just been seen idle
 	unlabelled error                    // why a slave pod could not be relabelled
 
@@ -70,9 +71,12 @@ func (p *pass) converge(ctx context.Context) {
 		p.reserveNew,
 		p.takeOver,
 		p.relabel,
-		p.restore,
-		p.grantNew,
 	)
+	// A caller does not wait for a look at the GPUs that it has not touched. The container's worker takes one next.
+	if p.tending || p.restored || p.stopped != nil || p.note.state != "" {
+		p.steps(ctx, p.restore)
+	}
+	p.steps(ctx, p.grantNew)
 	if len(p.failed) > 0 {
 		p.steps(ctx, p.retire)
 	}
@@ -99,6 +103,7 @@ func (p *pass) retire(ctx context.Context) error {
 
 func (p *pass) finish(ctx context.Context) {
 	if grant := p.grantOf(p.target); len(p.mine()) == 0 && grant != nil && len(grant.Gifts) == 0 {
+		p.withdrawFiles() // those of an attach that got no GPU
 		p.parts.Ledger.Jot(func(s *ledger.State) {
 			s.Grants = slices.DeleteFunc(s.Grants, func(g ledger.Grant) bool { return g.Target == p.target })
 		})

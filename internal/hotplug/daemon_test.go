@@ -33,8 +33,8 @@ func newDaemon(t failer) *daemon {
 func (d *daemon) restart() {
 	d.fault = fault{}
 	d.m = New(Parts{
-		Ledger: ledger.New(d.stored(), d.save), Cluster: d.world, Runtime: worldRuntime{d.world}, Pool: d.world, Driver: d.world,
-		Devices: d.world, Processes: d.world, Files: d.world, Record: d.record, Uptime: d.uptime, Log: slog.New(slog.DiscardHandler),
+		Ledger: ledger.New(d.stored(), d.save), Cluster: d.world, Runtime: worldRuntime{d.world}, Pool: worldPool{d.world}, Driver: d.world,
+		Devices: worldDevices{d.world}, Processes: d.world, Files: d.world, Record: d.record, Uptime: d.uptime, Log: slog.New(slog.DiscardHandler),
 	}, fmt.Sprint("boot-", d.boot))
 }
 

@@ -149,6 +149,9 @@ func (d *detach) choose() (chosen attachments, err error) {
 // record writes the intent.
 func (d *detach) record(ctx context.Context) error {
 	for _, t := range d.targets {
+		if ref, known := d.newPass(t).ref(); known {
+			d.parts.Devices.Anticipate(ref)
+		}
 		if err := d.settle(ctx, t); err != nil {
 			return err
 		}

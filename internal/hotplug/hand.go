@@ -33,6 +33,9 @@ func (h *hand) draw(ctx context.Context, wants attachments) error {
 	if err != nil {
 		return err
 	}
+	if h.fresh {
+		h.pass.prepareContainer()
+	}
 	open := where(wants, func(a ledger.Attachment) bool { return len(h.pass.suiting(attachments{a}, free)) > 0 })
 	for left := len(free); len(open) > 0; open = slices.DeleteFunc(open, h.dealt.has) {
 		if left -= len(open); left < 0 {

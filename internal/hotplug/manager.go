@@ -54,6 +54,7 @@ type note struct {
 	// nextDeal and dealDelay space out the attempts to reserve a GPU again.
 	nextDeal  time.Time
 	dealDelay time.Duration
+	supply    supply
 	// vigils are by attachment, and may be used only under the container's lock.
 	vigils map[string]*vigil
 }

@@ -69,6 +69,7 @@ type Driver interface {
 // Devices are a container's cgroup rules and device nodes. See [container.Host].
 type Devices interface {
 	Allowed(container.Ref, []device.Node) ([]bool, error)
+	Anticipate(container.Ref)
 	Allow(container.Ref, []device.Node) error
 	Deny(container.Ref, []device.Node) error
 	Nodes(container.Ref, []device.Node) ([]devnode.State, error)
@@ -80,6 +81,7 @@ type Devices interface {
 // Files are the driver's libraries and tools in a container. See [container.Files].
 type Files interface {
 	Supply(container.Ref) (changed bool, err error)
+	SupplyAhead(container.Ref)
 	Withdraw(container.Ref) error
 	Advice(ref container.Ref, uuids []string) []api.Warning
 }

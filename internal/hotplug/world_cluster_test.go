@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/container"
 	"github.com/gpuhotplug/gpuhotplug/internal/cri"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
@@ -75,7 +76,14 @@ func (w *world) Changed() <-chan struct{} {
 	return w.changed
 }
 
-func (w *world) Anticipate(context.Context) {}
+// worldPool and worldDevices each have an Anticipate, which has no effect of its own.
+type (
+	worldPool    struct{ *world }
+	worldDevices struct{ *world }
+)
+
+func (worldPool) Anticipate(context.Context)  {}
+func (worldDevices) Anticipate(container.Ref) {}
 
 func (w *world) Reserve(_ context.Context, claim reserve.Claim, pods, gpusEach int) (made []reserve.Reservation, err error) {
 	w.mu.Lock()

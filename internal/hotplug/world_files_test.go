@@ -52,3 +52,5 @@ func (w *world) checkFiles(r *run, mine attachments) {
 		w.t.Fatalf("%v has a GPU without the driver's files", r.target)
 	}
 }
+
+func (w *world) SupplyAhead(ref container.Ref) { _, _ = w.Supply(ref) }

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"golang.org/x/sync/errgroup"
-	admissionv1 "k8s.io/api/admissionregistration/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
@@ -39,6 +38,9 @@ func (p Permission) with(verbs ...string) (list []Permission) {
 	return list
 }
 
+// PolicyGroup is the API group of admission policies. Its Go package would add half a megabyte to the daemon.
+const PolicyGroup = "admissionregistration.k8s.io"
+
 // Permissions returns what the daemon needs. Setup makes its roles from this list.
 func Permissions() []Permission {
 	list := append(Permission{Resource: "pods", Namespace: SlaveNamespace}.with("create", "get", "list", "watch", "patch", "delete"),
@@ -49,8 +51,8 @@ func Permissions() []Permission {
 	)
 	for _, name := range Policies() {
 		list = append(list,
-			Permission{Verb: "get", Group: admissionv1.GroupName, Resource: policyResource, Name: name},
-			Permission{Verb: "get", Group: admissionv1.GroupName, Resource: "validatingadmissionpolicybindings", Name: name})
+			Permission{Verb: "get", Group: PolicyGroup, Resource: policyResource, Name: name},
+			Permission{Verb: "get", Group: PolicyGroup, Resource: "validatingadmissionpolicybindings", Name: name})
 	}
 	return list
 }
@@ -88,6 +90,6 @@ func (c *Client) Missing(ctx context.Context, permissions []Permission) (missing
 // ServesPolicies reports whether the cluster has ValidatingAdmissionPolicy, as it does from Kubernetes 1.30.
 func (c *Client) ServesPolicies(ctx context.Context) (bool, error) {
 	var served metav1.APIResourceList
-	err := c.Get(ctx, "/apis/"+admissionv1.SchemeGroupVersion.String(), &served)
+	err := c.Get(ctx, "/apis/"+PolicyGroup+"/v1", &served)
 	return slices.ContainsFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Name == policyResource }), err
 }

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -15,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/gpuhotplug/gpuhotplug/internal/ahead"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
@@ -34,7 +34,7 @@ type Pool struct {
 	cluster *kube.Cluster
 	options Options
 	view    view
-	ahead   atomic.Pointer[preparation]
+	early   ahead.Work[setting]
 }
 
 // NewPool returns a pool. It learns of slave pods only while [Pool.Run] runs.
@@ -62,14 +62,14 @@ type Reservation struct {
 // Reserve creates a number of slave pods with gpusEach GPUs, and waits until the kubelet has admitted all.
 // On an error it returns the pods that may exist, for the caller to release.
 func (p *Pool) Reserve(ctx context.Context, claim Claim, pods, gpusEach int) ([]Reservation, error) {
-	node, image, err := p.prepared(ctx)
+	s, err := p.early.Take("", func() (setting, error) { return p.prepare(ctx) })
 	if err != nil {
 		return nil, err
 	}
 	reservations := make([]Reservation, pods)
 	var creating errgroup.Group
 	for i := range reservations {
-		pod := manifest(claim, gpusEach, node, image, p.options.CPU)
+		pod := manifest(claim, gpusEach, s.node, s.image, p.options.CPU)
 		reservations[i].Slave = pod.Name
 		// A create that was cut short could land after the delete that undoes it.
 		creating.Go(func() error { return p.create(context.WithoutCancel(ctx), slavesPath, pod) })
@@ -82,11 +82,11 @@ func (p *Pool) Reserve(ctx context.Context, claim Claim, pods, gpusEach int) ([]
 
 // Rehearse fails where Reserve would before it gets to the scheduler, and creates nothing.
 func (p *Pool) Rehearse(ctx context.Context, claim Claim, gpus int) error {
-	node, image, err := p.prepare(ctx)
+	s, err := p.prepare(ctx)
 	if err != nil {
 		return err
 	}
-	return p.create(ctx, slavesPath+"?dryRun=All", manifest(claim, gpus, node, image, p.options.CPU))
+	return p.create(ctx, slavesPath+"?dryRun=All", manifest(claim, gpus, s.node, s.image, p.options.CPU))
 }
 
 // WithImage returns a pool whose slave pods have another image, for [Pool.Rehearse].

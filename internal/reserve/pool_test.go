@@ -55,7 +55,6 @@ func TestACordonCountsFromTheNextRequest(t *testing.T) {
 	c := newCluster(t)
 	pool := c.start()
 	pool.Anticipate(t.Context())
-	<-pool.ahead.Load().done
 	c.change(func() { c.node.Spec.Unschedulable = true })
 	pool.Anticipate(t.Context())
 	_, err := pool.Reserve(t.Context(), claim, 1, 1)

@@ -12,6 +12,7 @@ package bench
 
 import (
 	"cmp"
+	"fmt"
 	"os"
 	"slices"
 	"strconv"
@@ -22,33 +23,41 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/test/testnode"
 )
 
+// section changes the node, and so has it to itself.
+type section struct {
+	name string
+	// parts are the names that select it, if not its own.
+	parts []string
+	run   func(*bench)
+}
+
 func TestBench(t *testing.T) {
-	set := readSettings(t)
-	// Two GPUs stay attached, so that an attach which is not a container's first can be measured.
-	node := testnode.Start(t, testnode.Flavour{GPUs: many + 2})
-	all := &bench{Node: node, t: t, settings: set, results: &results{times: map[string]series{}}}
+	all := &bench{t: t, settings: readSettings(t), results: &results{times: map[string]series{}}}
 	defer all.publish()
-	all.prepare()
-	run := func(name string, section func(*bench)) {
-		t.Run(name, func(t *testing.T) {
-			b := *all
-			b.Node, b.t = node.For(t), t
-			section(&b)
-		})
+	// The device plugin compares all pairs of GPUs for each pod. So a node has no more than it needs, or the floor
+	// would flatter us. Two stay attached, so that an attach which is not a container's first can be measured.
+	all.onNode(4,
+		section{"interleaved", strings.Fields("attach detach move list cli baseline first nvml"), (*bench).interleaved},
+		section{name: "processes", run: (*bench).processes}, section{name: "pods", run: (*bench).pods},
+		section{name: "requests", run: (*bench).requests}, section{name: "cycles", run: (*bench).endurance})
+	all.onNode(many+2, section{name: "eight", run: (*bench).eight}, section{name: "rest", run: (*bench).atRest})
+}
+
+func (b bench) onNode(gpus int, sections ...section) {
+	if sections = slices.DeleteFunc(sections, func(s section) bool { return !b.wants(append(s.parts, s.name)...) }); len(sections) == 0 {
+		return
 	}
-	run("interleaved", (*bench).interleaved)
-	// These change the node, so each has it to itself.
-	for _, s := range []struct {
-		name string
-		run  func(*bench)
-	}{
-		{"processes", (*bench).processes}, {"pods", (*bench).pods},
-		{"requests", (*bench).requests}, {"rest", (*bench).atRest}, {"cycles", (*bench).endurance},
-	} {
-		if set.wants(s.name) {
-			run(s.name, s.run)
+	b.t.Run(fmt.Sprint(gpus, " GPUs"), func(t *testing.T) {
+		b.Node, b.t = testnode.Start(t, testnode.Flavour{GPUs: gpus}), t
+		b.prepare()
+		for _, s := range sections {
+			t.Run(s.name, func(t *testing.T) {
+				b := b
+				b.Node, b.t = b.For(t), t
+				s.run(&b)
+			})
 		}
-	}
+	})
 }
 
 type settings struct {

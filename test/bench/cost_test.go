@@ -21,6 +21,8 @@ const (
 	// sweep is how often the daemon checks its attachments unasked.
 	sweep       = 15 * time.Second
 	metricsPort = "9479"
+	// warmUp is enough cycles to fill what is bounded: the ledger's 256 receipts, and the recent events.
+	warmUp = 150
 )
 
 func (b *bench) atRest() {
@@ -86,13 +88,13 @@ func (b *bench) endurance() {
 		time.Sleep(aftermath)
 		return b.gauges(c)
 	}
-	// The first cycle opens the connections that the daemon keeps.
-	first, half, last := after(1), after(b.cycles/2), after(b.cycles-b.cycles/2)
+	cold := after(1) // which opens the connections that the daemon keeps
+	first, half, last := after(warmUp), after(b.cycles/2), after(b.cycles-b.cycles/2)
 	for i, g := range first {
 		b.note(row{
-			measure: fmt.Sprintf("before, amid and after %d cycles: %s", b.cycles, g.name),
-			figure:  fmt.Sprintf("%.0f, %.0f, %.0f", g.value, half[i].value, last[i].value),
-			ratio:   fmt.Sprintf("%.2f x before", last[i].value/g.value),
+			measure: fmt.Sprintf("after 1 cycle, %d, and %d and %d more: %s", warmUp, b.cycles/2, b.cycles, g.name),
+			figure:  fmt.Sprintf("%.0f, %.0f, %.0f, %.0f", cold[i].value, g.value, half[i].value, last[i].value),
+			ratio:   fmt.Sprintf("%.2f x the second", last[i].value/g.value),
 			target:  fmt.Sprintf("at most %g x", g.slack), met: last[i].value <= g.value*g.slack,
 		})
 	}

@@ -43,6 +43,18 @@ func (b *bench) floor(name string, count, gpusEach int) {
 	})
 }
 
+// admission is the floor of a client that, like the daemon, asks the kubelet only once that has reported the pods as admitted.
+func (b *bench) admission() {
+	b.withSlaves(1, 1, func(c *bare, pods []*corev1.Pod) {
+		b.timed(admission, func() {
+			c.create(pods)
+			c.await(pods, admitted)
+			c.awaitDevices(pods, 1)
+		})
+		c.delete(pods, atOnce)
+	})
+}
+
 func (b *bench) baseline() {
 	b.withSlaves(1, 1, func(c *bare, pods []*corev1.Pod) {
 		b.timed(baseline, func() {

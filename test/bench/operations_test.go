@@ -21,6 +21,7 @@ func (b *bench) interleaved() {
 	usual := b.wants("attach", "detach", "move", "nvml")
 	b.interleave(b.rounds,
 		trial{wanted: usual || b.wants("cli", "first"), run: func() { b.floor(floor, 1, 1) }},
+		trial{wanted: usual, run: b.admission},
 		trial{wanted: usual, run: b.overSocket},
 		trial{wanted: b.wants("move"), run: b.moveOne},
 		trial{wanted: b.wants("list"), run: b.listAll},
@@ -29,10 +30,15 @@ func (b *bench) interleaved() {
 		trial{wanted: b.wants("baseline"), heavy: true, run: b.restart},
 		trial{wanted: b.wants("first"), heavy: true, run: b.firstAttach},
 		trial{wanted: b.wants("nvml"), heavy: true, run: b.slowDriver},
-		trial{wanted: b.wants("eight"), heavy: true, run: func() { b.floor(floorSingly, many, 1) }},
-		trial{wanted: b.wants("eight"), heavy: true, run: func() { b.floor(floorGang, 1, many) }},
-		trial{wanted: b.wants("eight"), heavy: true, run: func() { b.attachMany(attachSingly, detachSingly, false) }},
-		trial{wanted: b.wants("eight"), heavy: true, run: func() { b.attachMany(attachGang, detachGang, true) }},
+	)
+}
+
+func (b *bench) eight() {
+	b.interleave(b.rounds,
+		trial{wanted: true, heavy: true, run: func() { b.floor(floorSingly, many, 1) }},
+		trial{wanted: true, heavy: true, run: func() { b.floor(floorGang, 1, many) }},
+		trial{wanted: true, heavy: true, run: func() { b.attachMany(attachSingly, detachSingly, false) }},
+		trial{wanted: true, heavy: true, run: func() { b.attachMany(attachGang, detachGang, true) }},
 	)
 }
 

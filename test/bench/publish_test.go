@@ -18,7 +18,7 @@ func (b *bench) publish() {
 	fmt.Printf("\n%s\n", table)
 	dir := b.out
 	if !filepath.IsAbs(dir) {
-		dir = filepath.Join(b.Checkout, dir)
+		dir = filepath.Join("../..", dir)
 	}
 	chart, err := b.chart()
 	b.must(err)

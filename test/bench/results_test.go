@@ -12,6 +12,7 @@ import (
 // The names of series, and endings for them.
 const (
 	floor        = "floor"
+	admission    = "floor, waiting for the admission's report"
 	floorSingly  = "floor, 8 singly"
 	floorGang    = "floor, 8 as a gang"
 	baseline     = "baseline"
@@ -64,9 +65,9 @@ func (r *results) note(line row)                       { r.others = append(r.oth
 // rows has what was measured, and leaves out the rest.
 func (r *results) rows() []row {
 	return slices.Concat(
-		r.plain(floor), r.plain(floor+deleted), r.plain(floor+dropped), r.plain(baseline), r.plain(restart),
+		r.plain(floor), r.against(admission, floor, 50, 0), r.plain(floor+deleted), r.plain(floor+dropped), r.plain(baseline), r.plain(restart),
 		r.against(attach, floor, 50, 2), r.against(attach, floor, 99, 3),
-		r.against(attach, baseline, 50, 1.0/20), r.against(attach, restart, 50, 0), r.byPhase(attach),
+		r.against(attach, admission, 50, 0), r.against(attach, baseline, 50, 1.0/20), r.against(attach, restart, 50, 0), r.byPhase(attach),
 		r.against(attach+byCLI, floor, 50, 0), r.byPhase(attach+byCLI),
 		r.against(attachFirst, floor, 50, 3), r.byPhase(attachFirst),
 		r.plain(floorSingly), r.against(attachSingly, floorSingly, 50, 1.5),

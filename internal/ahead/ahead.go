@@ -1,0 +1,71 @@
+// Package ahead starts work a moment before its result is needed, so that it runs beside other work.
+package ahead
+
+import (
+	"fmt"
+	"sync"
+	"time"
+)
+
+// Fresh is how long after its start a result may be used.
+const Fresh = 250 * time.Millisecond
+
+// Work is the work that has been started, by key. Its zero value is ready to use.
+type Work[T any] struct {
+	mu   sync.Mutex
+	jobs map[string]*job[T]
+}
+
+type job[T any] struct {
+	started time.Time
+	done    chan struct{}
+	value   T
+	err     error
+}
+
+// Start runs do in the background, in place of what was started under the key before. do must end by itself.
+func (w *Work[T]) Start(key string, do func() (T, error)) {
+	j := &job[T]{started: time.Now(), done: make(chan struct{})}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.jobs == nil {
+		w.jobs = map[string]*job[T]{}
+	}
+	w.jobs[key] = j
+	go func() {
+		defer close(j.done)
+		defer time.AfterFunc(Fresh, func() { w.forget(key, j) })
+		defer func() {
+			// The caller's own recover cannot reach this goroutine.
+			if r := recover(); r != nil {
+				j.err = fmt.Errorf("panic: %v", r)
+			}
+		}()
+		j.value, j.err = do()
+	}()
+}
+
+func (w *Work[T]) forget(key string, j *job[T]) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.jobs[key] == j {
+		delete(w.jobs, key)
+	}
+}
+
+// Take waits for what was last started under the key, and returns its result, to one caller only.
+// Where there is none, or it was no longer fresh at the time of the call, it returns that of otherwise.
+func (w *Work[T]) Take(key string, otherwise func() (T, error)) (T, error) {
+	w.mu.Lock()
+	j := w.jobs[key]
+	delete(w.jobs, key)
+	w.mu.Unlock()
+	if j == nil {
+		return otherwise()
+	}
+	stale := time.Since(j.started) > Fresh
+	if <-j.done; stale {
+		return otherwise()
+	}
+	return j.value, j.err
+}

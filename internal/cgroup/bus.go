@@ -1,0 +1,80 @@
+package cgroup
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strconv"
+	"time"
+
+	systemd "github.com/coreos/go-systemd/v22/dbus"
+	"github.com/godbus/dbus/v5"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/ahead"
+)
+
+const (
+	systemdName = "org.freedesktop.systemd1"
+	systemdPath = "/org/freedesktop/systemd1"
+)
+
+// bus is a direct connection to systemd. go-systemd would make a second one, for signals. It is not kept,
+// since systemd sends every unit's changes to each such connection.
+type bus struct {
+	*dbus.Conn
+	expiry *time.Timer
+}
+
+// Anticipate starts to connect to systemd for a grant or a revocation that is about to come.
+func (g Group) Anticipate() {
+	if g.h.early == nil || !g.isScope() {
+		return
+	}
+	g.h.early.Start(g.Path, func() (bus, error) {
+		ctx, cancel := context.WithCancel(context.Background())
+		expiry := time.AfterFunc(2*ahead.Fresh, cancel) // ends a connection that hangs, or that nobody takes
+		b, err := dialSystemd(ctx)
+		b.expiry = expiry
+		return b, err
+	})
+}
+
+func (g Group) connect(ctx context.Context) (bus, error) {
+	if g.h.early != nil {
+		if b, err := g.h.early.Take(g.Path, func() (bus, error) { return bus{}, nil }); err == nil && b.Conn != nil && b.expiry.Stop() {
+			return b, nil
+		}
+	}
+	return dialSystemd(ctx)
+}
+
+func dialSystemd(ctx context.Context) (bus, error) {
+	conn, err := dbus.Dial("unix:path=/run/systemd/private", dbus.WithContext(ctx))
+	if err != nil {
+		return bus{}, err
+	}
+	if err := conn.Auth([]dbus.Auth{dbus.AuthExternal(strconv.Itoa(os.Getuid()))}); err != nil {
+		conn.Close()
+		return bus{}, err
+	}
+	return bus{Conn: conn}, nil
+}
+
+func (b bus) devicePolicy(ctx context.Context, unit string) (policy string, entries []allowEntry, err error) {
+	scope := b.Object(systemdName, dbus.ObjectPath(systemdPath+"/unit/"+systemd.PathBusEscape(unit)))
+	for name, into := range map[string]any{"DevicePolicy": &policy, "DeviceAllow": &entries} {
+		if err := scope.CallWithContext(ctx, "org.freedesktop.DBus.Properties.Get", 0, systemdName+".Scope", name).Store(into); err != nil {
+			return "", nil, fmt.Errorf("read %s of %s: %w", name, unit, err)
+		}
+	}
+	return policy, entries, nil
+}
+
+// setDeviceAllow clears the list and appends to it in one call, so that there is no gap.
+func (b bus) setDeviceAllow(ctx context.Context, unit string, entries []allowEntry) error {
+	const untilReboot = true
+	return b.Object(systemdName, systemdPath).CallWithContext(ctx, systemdName+".Manager.SetUnitProperties", 0, unit, untilReboot, []systemd.Property{
+		{Name: "DeviceAllow", Value: dbus.MakeVariant([]allowEntry{})},
+		{Name: "DeviceAllow", Value: dbus.MakeVariant(entries)},
+	}).Err
+}
