@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 
 	corev1 "k8s.io/api/core/v1"
 )
@@ -81,7 +82,13 @@ func (n *Node) CommandIn(c Container, args ...string) *exec.Cmd {
 }
 
 // TryIn runs a command that may fail in a container.
-func (n *Node) TryIn(c Container, args ...string) Output { return run(n.CommandIn(c, args...)) }
+func (n *Node) TryIn(c Container, args ...string) Output {
+	cmd := n.CommandIn(c, args...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	// runc 1.4 starts the command before it is sure to hear SIGCHLD, and reaps only on that signal. If a quick command
+	// wins, runc hangs, and the zombie keeps its container from ever ending. So it gets the signal again.
+	return runWith(cmd, func() { _ = syscall.Kill(-cmd.Process.Pid, syscall.SIGCHLD) })
+}
 
 // ExecIn runs a command that must succeed in a container, and returns its trimmed stdout.
 func (n *Node) ExecIn(c Container, args ...string) string {

@@ -64,13 +64,24 @@ func (n *Node) succeed(args []string, out Output) string {
 	return strings.TrimSpace(out.Stdout)
 }
 
-func run(cmd *exec.Cmd) Output {
+func run(cmd *exec.Cmd) Output { return runWith(cmd, func() {}) }
+
+// runWith calls prod once a second while the command runs.
+func runWith(cmd *exec.Cmd, prod func()) Output {
 	var stdout, stderr strings.Builder
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &stdout, &stderr, time.Second
 	if err := cmd.Start(); err != nil {
 		return Output{Stderr: err.Error(), Exit: -1}
 	}
 	defer time.AfterFunc(2*Patience, func() { _ = cmd.Process.Kill() }).Stop()
-	_ = cmd.Wait() // the exit code tells
-	return Output{Stdout: stdout.String(), Stderr: stderr.String(), Exit: cmd.ProcessState.ExitCode()}
+	ended := make(chan error)
+	go func() { ended <- cmd.Wait() }()
+	for tick := time.Tick(time.Second); ; {
+		select {
+		case <-tick:
+			prod()
+		case <-ended: // the exit code tells
+			return Output{Stdout: stdout.String(), Stderr: stderr.String(), Exit: cmd.ProcessState.ExitCode()}
+		}
+	}
 }
