@@ -51,10 +51,10 @@ func mountsOf(filesystem uint64, table *os.File) ([]*mountinfo.Info, error) {
 	if err := lines.Err(); err != nil {
 		return nil, err
 	}
-	return mountinfo.GetMountsFromReader(bytes.NewReader(likely), func(m *mountinfo.Info) (skip, stop bool) { return filesystemOf(m) != filesystem, false })
+	return mountsWhere(bytes.NewReader(likely), func(m *mountinfo.Info) bool { return filesystemOf(m) == filesystem })
 }
 
-func mountsWhere(table *os.File, keep func(*mountinfo.Info) bool) ([]*mountinfo.Info, error) {
+func mountsWhere(table io.ReadSeeker, keep func(*mountinfo.Info) bool) ([]*mountinfo.Info, error) {
 	if _, err := table.Seek(0, io.SeekStart); err != nil {
 		return nil, err
 	}

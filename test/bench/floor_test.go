@@ -43,23 +43,12 @@ func (b *bench) floor(name string, count, gpusEach int) {
 	})
 }
 
-// admission is the floor of a client that, like the daemon, asks the kubelet only once that has reported the pods as admitted.
-func (b *bench) admission() {
+// reserveUntil asks the kubelet only once the pod's status shows a state: admitted for the daemon, running for the baseline.
+func (b *bench) reserveUntil(name string, state func(*corev1.Pod) bool) {
 	b.withSlaves(1, 1, func(c *bare, pods []*corev1.Pod) {
-		b.timed(admission, func() {
+		b.timed(name, func() {
 			c.create(pods)
-			c.await(pods, admitted)
-			c.awaitDevices(pods, 1)
-		})
-		c.delete(pods, atOnce)
-	})
-}
-
-func (b *bench) baseline() {
-	b.withSlaves(1, 1, func(c *bare, pods []*corev1.Pod) {
-		b.timed(baseline, func() {
-			c.create(pods)
-			c.await(pods, running)
+			c.await(pods, state)
 			c.awaitDevices(pods, 1)
 		})
 		c.delete(pods, atOnce)
