@@ -31,21 +31,15 @@ func (b *bench) atRest() {
 	b.settle()
 	time.Sleep(aftermath)
 	daemon, window := b.daemon(), sweep*time.Duration(min(4, 1+b.rounds/10))
-	before := b.cpuTime()
+	before := b.cpuTime(daemonCgroup)
 	own, _ := b.requestsDuring(func() { time.Sleep(window) })
-	share, resident := 100*float64(b.cpuTime()-before)/float64(window), b.residentMiB(daemon)
+	share, resident := 100*float64(b.cpuTime(daemonCgroup)-before)/float64(window), b.residentMiB(daemon)
 	maps.DeleteFunc(own, func(kind string, _ int) bool { return strings.HasPrefix(kind, "watch ") })
 
 	name := fmt.Sprintf("at rest with %d GPUs for %v: ", many, window)
 	b.note(row{measure: name + "resident", figure: fmt.Sprintf("%.1f MiB", resident), target: "at most 30 MiB", met: resident <= 30})
 	b.note(row{measure: name + "CPU", figure: fmt.Sprintf("%.3f%% of a core", share), target: "under 0.1%", met: share < 0.1})
 	b.note(row{measure: name + "API requests but watches", figure: own.String(), target: "none", met: len(own) == 0})
-}
-
-// cpuTime reads the unit's cgroup, which counts finer than the ticks in /proc and includes threads that have ended.
-func (b *bench) cpuTime() time.Duration {
-	stat := b.read(b.Path("/sys/fs/cgroup/system.slice/" + testnode.Daemon + ".service/cpu.stat"))
-	return time.Duration(b.number(stat, "usage_usec")) * time.Microsecond
 }
 
 func (b *bench) residentMiB(process string) float64 {

@@ -45,6 +45,13 @@ func (s series) percentile(p float64) time.Duration {
 	return slices.Sorted(slices.Values(s))[int(math.Ceil(p/100*float64(len(s))))-1]
 }
 
+func (s series) mean() (sum time.Duration) {
+	for _, d := range s {
+		sum += d
+	}
+	return sum / time.Duration(len(s))
+}
+
 func milliseconds(d time.Duration) string { return fmt.Sprintf("%.1f ms", d.Seconds()*1000) }
 
 // row is a line of the table. met counts only with a target.
@@ -81,7 +88,10 @@ func (r *results) rows() []row {
 		r.unpaid(attach), r.against(detach+slowInit, detach, 50, 0),
 		r.plain(amongPods(10)), r.against(amongPods(100), amongPods(10), 50, 1.3),
 		r.plain(amongProcesses(100)), r.against(amongProcesses(1000), amongProcesses(100), 50, 10),
-		r.plain(cycle), r.others,
+		r.plain(cycle),
+		r.profile(floor), r.profile(admission), r.profile(attach), r.profile(attachFirst), r.profile(floorGang), r.profile(attachGang),
+		r.profile(floor+deleted), r.profile(detach), r.profile(detachLast),
+		r.others,
 	)
 }
 

@@ -36,9 +36,10 @@ func (b *bench) interleave(rounds int, trials ...trial) {
 	}
 }
 
-// timed rests, and then adds the time that do takes to a series.
+// timed rests, and then adds the time that do takes to a series, and the CPU to its profile.
 func (b *bench) timed(name string, do func()) (start, end time.Time) {
 	b.rest()
+	defer b.charge(name, b.usage())
 	start = time.Now()
 	do()
 	return start, b.record(name, start)

@@ -1,0 +1,81 @@
+//go:build bench
+
+package bench
+
+import (
+	"fmt"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/test/testnode"
+)
+
+const daemonCgroup = "system.slice/" + testnode.Daemon + ".service"
+
+// worker is a part of the node that an operation waits for, or competes with.
+type worker struct {
+	name    string
+	cgroups []string
+}
+
+func workers() []worker {
+	return []worker{
+		{"daemon", []string{daemonCgroup}},
+		{"control plane", services("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager")},
+		{"kubelet and plugin", services("kubelet", "nvidia-device-plugin")},
+		{"runtime", services("containerd")},
+		{"systemd", []string{"init.scope"}},
+	}
+}
+
+func services(names ...string) (cgroups []string) {
+	for _, name := range names {
+		cgroups = append(cgroups, "system.slice/"+name+".service")
+	}
+	return cgroups
+}
+
+// usage is the CPU time of each worker.
+type usage map[string]time.Duration
+
+func (b *bench) usage() usage {
+	used := usage{}
+	for _, w := range workers() {
+		for _, cgroup := range w.cgroups {
+			used[w.name] += b.cpuTime(cgroup)
+		}
+	}
+	return used
+}
+
+// cpuTime reads a cgroup, which counts finer than the ticks in /proc and includes threads that have ended.
+func (b *bench) cpuTime(cgroup string) time.Duration {
+	return time.Duration(b.number(b.read(b.Path("/sys/fs/cgroup/"+cgroup+"/cpu.stat")), "usage_usec")) * time.Microsecond
+}
+
+// charge adds to an operation's profile what the workers have used since before.
+func (b *bench) charge(name string, before usage) {
+	for worker, used := range b.usage() {
+		b.add(cpuOf(name, worker), used-before[worker])
+	}
+}
+
+func cpuOf(name, worker string) string { return name + ": CPU of " + worker }
+
+// profile says who used the cores during an operation. It has means, since medians do not add up.
+func (r *results) profile(name string) []row {
+	if len(r.times[name]) == 0 {
+		return nil
+	}
+	var parts []string
+	var sum time.Duration
+	for _, w := range workers() {
+		used := r.times[cpuOf(name, w.name)].mean()
+		parts, sum = append(parts, w.name+" "+milliseconds(used)), sum+used
+	}
+	return []row{{
+		measure: name + ": mean CPU", figure: strings.Join(parts, ", "),
+		ratio: fmt.Sprintf("%.2f of %d cores", float64(sum)/float64(r.times[name].mean()), runtime.NumCPU()),
+	}}
+}
