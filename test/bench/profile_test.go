@@ -49,6 +49,13 @@ func (b *bench) usage() usage {
 	return used
 }
 
+func (u usage) sum() (all time.Duration) {
+	for _, used := range u {
+		all += used
+	}
+	return all
+}
+
 // cpuTime reads a cgroup, which counts finer than the ticks in /proc and includes threads that have ended.
 func (b *bench) cpuTime(cgroup string) time.Duration {
 	return time.Duration(b.number(b.read(b.Path("/sys/fs/cgroup/"+cgroup+"/cpu.stat")), "usage_usec")) * time.Microsecond

@@ -116,8 +116,18 @@ func (b *bench) settle() {
 	})
 }
 
-// rest comes before every timed operation, whoever's it is, since churn slows the kubelet.
-func (b *bench) rest() { time.Sleep(b.pause) }
+// rest comes before every timed operation, whoever's it is. The runtime works on a slave pod for a second or two
+// after its creation or deletion, and would take a core from whichever operation came next.
+func (b *bench) rest() {
+	const window = 100 * time.Millisecond
+	time.Sleep(b.pause)
+	for range 30 { // with many pods a node is never quiet
+		before := b.usage().sum()
+		if time.Sleep(window); b.usage().sum()-before < window/10 {
+			return
+		}
+	}
+}
 
 // daemon returns the daemon's folder in /proc.
 func (b *bench) daemon() string {
