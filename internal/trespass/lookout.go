@@ -68,7 +68,7 @@ func New(parts Parts) *Lookout {
 // Run looks at every container now and then, until ctx ends.
 func (l *Lookout) Run(ctx context.Context) {
 	for tick := time.Tick(lookEvery); ; {
-		_, _ = l.look(ctx, true) // Survey reports what goes wrong
+		_, _ = l.look(ctx, atRest) // Survey reports what goes wrong
 		select {
 		case <-ctx.Done():
 			return
@@ -77,8 +77,21 @@ func (l *Lookout) Run(ctx context.Context) {
 	}
 }
 
-// look returns the running containers. It reads the filters of the new ones, or of all.
-func (l *Lookout) look(ctx context.Context, all bool) ([]sighting, error) {
+// depth is what a look reads, besides the filters of new containers.
+type depth int
+
+const (
+	everyFilter depth = 1 << iota
+	// pods are those of containers that can open a GPU. Each is asked for once.
+	pods
+
+	atRest     = everyFilter // which asks nothing of the API server
+	forWarning = pods
+	forSurvey  = everyFilter | pods
+)
+
+// look returns the running containers.
+func (l *Lookout) look(ctx context.Context, reads depth) ([]sighting, error) {
 	running, err := l.parts.Runtime.Containers(ctx)
 	if err != nil {
 		return nil, err
@@ -89,12 +102,18 @@ func (l *Lookout) look(ctx context.Context, all bool) ([]sighting, error) {
 	looking.SetLimit(containersAtOnce)
 	for i, id := range ids {
 		s, known := before[id]
-		if seen[i] = s; known && !all || running[id].Namespace == kube.SlaveNamespace {
+		sight := !known || reads&everyFilter != 0
+		if seen[i] = s; !sight && !s.wantsPod() || running[id].Namespace == kube.SlaveNamespace {
 			continue
 		}
 		looking.Go(func() (err error) {
-			if seen[i], err = l.sight(ctx, id, running[id], s); err != nil {
-				return fmt.Errorf("container %v: %w", running[id], err)
+			if sight {
+				if seen[i], err = l.sight(ctx, id, running[id], s); err != nil {
+					return fmt.Errorf("container %v: %w", running[id], err)
+				}
+			}
+			if reads&pods != 0 && seen[i].wantsPod() {
+				l.describe(ctx, &seen[i])
 			}
 			return nil
 		})
@@ -141,13 +160,16 @@ func (l *Lookout) sight(ctx context.Context, id string, t target.Target, s sight
 			s.minors = append(s.minors, minor)
 		}
 	}
-	if len(s.minors) > 0 && !s.described {
-		// Without its pod it is judged all the same, as a tenant's.
-		if pod, _ := l.parts.Cluster.WholePod(ctx, t.Namespace, t.Pod); pod != nil {
-			s.described, s.agent, s.requested = true, isAgent(pod), gpusRequested(pod, t.Container)
-		}
-	}
 	return s, err
+}
+
+func (s sighting) wantsPod() bool { return len(s.minors) > 0 && !s.described }
+
+// describe may fail: without its pod a container is judged all the same, as a tenant's.
+func (l *Lookout) describe(ctx context.Context, s *sighting) {
+	if pod, _ := l.parts.Cluster.WholePod(ctx, s.target.Namespace, s.target.Pod); pod != nil {
+		s.described, s.agent, s.requested = true, isAgent(pod), gpusRequested(pod, s.target.Container)
+	}
 }
 
 // isAgent knows a node's own pods by their controller, which for a static pod's mirror is the Node.

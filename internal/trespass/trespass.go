@@ -62,7 +62,7 @@ type Finding struct {
 
 // Survey judges every container. With an error it still returns what it found in those that it could judge.
 func (l *Lookout) Survey(ctx context.Context, gpus []device.GPU) ([]Finding, error) {
-	seen, lookErr := l.look(ctx, true)
+	seen, lookErr := l.look(ctx, forSurvey)
 	findings, err := l.judge(ctx, seen, gpus)
 	return findings, errors.Join(lookErr, err)
 }

@@ -1,6 +1,7 @@
 package trespass
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -9,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
@@ -87,5 +89,21 @@ func TestAWarningCostsOneCallHoweverManyPodsThereAre(t *testing.T) {
 	w.tenants["new"] = &tenant{opens: slices.Concat(gpu(0).Nodes, gpu(1).Nodes)}
 	if got := l.Warner()(attached); len(got) != 1 || !strings.HasPrefix(got[0].Message, "ml/new/main holds GPU 0 (GPU-0) open with PID 7 (python)") {
 		t.Errorf("got %v", got)
+	}
+}
+
+func TestAtRestNoPodIsAskedForAndAnAgentIsStillLeftOut(t *testing.T) {
+	agent := &tenant{opens: gpu(0).Nodes}
+	agent.pod.OwnerReferences = []metav1.OwnerReference{{Kind: "DaemonSet", Controller: new(true)}}
+	w := &world{tenants: map[string]*tenant{"agent": agent}}
+	w.state.Attachments = []ledger.Attachment{{ID: "a", Target: in("taker"), GPU: gpu(0)}}
+	l := w.lookout()
+	once, cancel := context.WithCancel(t.Context())
+	cancel()
+	if l.Run(once); w.calls.Load() == 0 || w.podsAsked.Load() != 0 {
+		t.Errorf("%d of its %d calls at rest were for pods", w.podsAsked.Load(), w.calls.Load())
+	}
+	if got := l.Warner()([]api.Attachment{{ID: "a"}}); got != nil || w.podsAsked.Load() != 1 {
+		t.Errorf("got %v after asking for %d pods", got, w.podsAsked.Load())
 	}
 }

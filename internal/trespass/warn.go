@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/ahead"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/stall"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
@@ -17,24 +17,17 @@ import (
 // warnLimit is the longest that an answer is held up for the sake of a warning.
 const warnLimit = 3 * time.Second
 
-// lookAge is how long before its answer an attach may have looked at the containers.
-const lookAge = time.Second
-
 // Warner starts to look at the containers, so that an attach can run meanwhile. warn then names those that are using
 // the GPUs of new attachments without having been given them. It leaves node agents out.
 // Unless some other container can open one of the GPUs, all this costs one call to the runtime.
 func (l *Lookout) Warner() (warn func(attached []api.Attachment) []api.Warning) {
-	started := time.Now()
-	early := sync.OnceValues(func() ([]sighting, error) {
-		return stall.Do(&l.guard, "look", warnLimit, func(ctx context.Context) ([]sighting, error) { return l.look(ctx, false) })
+	var early ahead.Work[[]sighting]
+	early.Start("", func() ([]sighting, error) {
+		return stall.Do(&l.guard, "look", warnLimit, func(ctx context.Context) ([]sighting, error) { return l.look(ctx, forWarning) })
 	})
-	go early() //nolint:errcheck // warn gets the result
 	return func(attached []api.Attachment) []api.Warning {
 		return l.warnings(attached, func(ctx context.Context) ([]sighting, error) {
-			if time.Since(started) < lookAge {
-				return early()
-			}
-			return l.look(ctx, false)
+			return early.Take("", func() ([]sighting, error) { return l.look(ctx, forWarning) })
 		})
 	}
 }

@@ -50,6 +50,7 @@ type world struct {
 	// whileReading runs when the books are read.
 	whileReading func()
 	calls        atomic.Int32
+	podsAsked    atomic.Int32
 }
 
 func (w *world) lookout() *Lookout {
@@ -76,6 +77,7 @@ func (w *world) Running(_ context.Context, t target.Target) (cri.Container, bool
 }
 
 func (w *world) WholePod(_ context.Context, _, name string) (*corev1.Pod, error) {
+	w.podsAsked.Add(1)
 	return &w.call(name).pod, nil
 }
 
