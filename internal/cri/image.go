@@ -5,14 +5,39 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
+	"time"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 )
 
+// imageAge is how long the sandbox image is remembered. To name it, containerd 2 has to describe a whole sandbox.
+const imageAge = time.Minute
+
+type knownImage struct {
+	name, runtime string
+	at            time.Time
+}
+
 // SandboxImage returns the image that the runtime's sandboxes run, which the node is sure to have.
+// It fails while the runtime does not answer, also if it remembers one.
 func (r *Runtime) SandboxImage(ctx context.Context) (string, error) {
+	runtime, err := r.Version(ctx)
+	if err != nil {
+		return "", err
+	}
+	if known := r.image.Load(); known != nil && known.runtime == runtime && time.Since(known.at) < imageAge {
+		return known.name, nil
+	}
+	name, err := r.askImage(ctx)
+	if err == nil {
+		r.image.Store(&knownImage{name: name, runtime: runtime, at: time.Now()})
+	}
+	return name, err
+}
+
+func (r *Runtime) askImage(ctx context.Context) (string, error) {
 	reply, err := r.service.Status(ctx, &runtimeapi.StatusRequest{Verbose: true})
 	if err != nil {
 		return "", err

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -37,6 +38,8 @@ type replay struct {
 	edits map[string][2]string
 	// docker, if set, answers in place of the recorded Docker.
 	docker http.HandlerFunc
+
+	statusCalls atomic.Int32
 }
 
 func newReplay(t *testing.T, folder string) *replay {
@@ -159,7 +162,7 @@ func (r *replay) Version(context.Context, *runtimeapi.VersionRequest) (*runtimea
 }
 
 func (r *replay) Status(_ context.Context, req *runtimeapi.StatusRequest) (*runtimeapi.StatusResponse, error) {
-	if !req.Verbose {
+	if r.statusCalls.Add(1); !req.Verbose {
 		return &runtimeapi.StatusResponse{}, nil
 	}
 	return recorded(r, "Status", &runtimeapi.StatusResponse{})

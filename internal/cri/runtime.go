@@ -4,6 +4,7 @@ package cri
 import (
 	"context"
 	"strings"
+	"sync/atomic"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -42,6 +43,7 @@ type Runtime struct {
 	conn         *bilingual
 	service      runtimeapi.RuntimeServiceClient
 	dockerSocket string
+	image        atomic.Pointer[knownImage]
 }
 
 // Option changes what [Dial] would find out by itself.

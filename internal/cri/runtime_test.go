@@ -125,3 +125,16 @@ func TestOnlyTheRuntimesWordMeansNotRunning(t *testing.T) {
 		})
 	}
 }
+
+func TestTheSandboxImageIsRememberedOnlyWhileItsRuntimeAnswers(t *testing.T) {
+	r, dir := newReplay(t, containerd), testenv.SocketDir(t)
+	server, runtime := r.serve(dir+"/cri.sock"), dial(t, dir)
+	for range 2 {
+		if image, err := runtime.SandboxImage(t.Context()); err != nil || image != "localhost/pause:1" || r.statusCalls.Load() != 1 {
+			t.Errorf("got %q, %v after asking %d times", image, err, r.statusCalls.Load())
+		}
+	}
+	server.Stop()
+	_, err := runtime.SandboxImage(t.Context())
+	testenv.WantError(t, err, api.ErrUnavailable, "the container runtime")
+}
