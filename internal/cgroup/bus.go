@@ -60,14 +60,22 @@ func dialSystemd(ctx context.Context) (bus, error) {
 	return bus{Conn: conn}, nil
 }
 
-func (b bus) devicePolicy(ctx context.Context, unit string) (policy string, entries []allowEntry, err error) {
-	scope := b.Object(systemdName, dbus.ObjectPath(systemdPath+"/unit/"+systemd.PathBusEscape(unit)))
-	for name, into := range map[string]any{"DevicePolicy": &policy, "DeviceAllow": &entries} {
-		if err := scope.CallWithContext(ctx, "org.freedesktop.DBus.Properties.Get", 0, systemdName+".Scope", name).Store(into); err != nil {
-			return "", nil, fmt.Errorf("read %s of %s: %w", name, unit, err)
-		}
+// deviceAllow returns a scope's list, and whether systemd filters its devices at all.
+func (b bus) deviceAllow(ctx context.Context, unit string) (entries []allowEntry, filtered bool, err error) {
+	if err := b.property(ctx, unit, "DeviceAllow", &entries); err != nil || len(entries) > 0 {
+		return entries, true, err
 	}
-	return policy, entries, nil
+	var policy string
+	err = b.property(ctx, unit, "DevicePolicy", &policy)
+	return nil, policy != "auto", err
+}
+
+func (b bus) property(ctx context.Context, unit, name string, into any) error {
+	scope := b.Object(systemdName, dbus.ObjectPath(systemdPath+"/unit/"+systemd.PathBusEscape(unit)))
+	if err := scope.CallWithContext(ctx, "org.freedesktop.DBus.Properties.Get", 0, systemdName+".Scope", name).Store(into); err != nil {
+		return fmt.Errorf("read %s of %s: %w", name, unit, err)
+	}
+	return nil
 }
 
 // setDeviceAllow clears the list and appends to it in one call, so that there is no gap.

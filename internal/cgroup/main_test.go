@@ -108,5 +108,15 @@ func wantLoaded(t *testing.T, g Group, want programs) {
 // prepend puts code in front of each of g's programs, as NVIDIA's hook does.
 func prepend(t *testing.T, g Group, code program) {
 	t.Helper()
-	eachProgram(t, g, func(cgroup int, a attachedProgram) error { return a.replace(cgroup, slices.Concat(code, a.code)) })
+	eachProgram(t, g, func(cgroup int, a attachedProgram) error { return replace(cgroup, a, slices.Concat(code, a.code)) })
+}
+
+// replace swaps a program for other code, as a runtime or NVIDIA's hook would.
+func replace(cgroup int, a attachedProgram, code program) error {
+	replacement, err := code.load(a.name)
+	if err != nil {
+		return err
+	}
+	defer replacement.Close()
+	return swap(cgroup, a.handle, replacement)
 }

@@ -53,7 +53,7 @@ func probe(cgroup int, programs ...attachedProgram) error {
 	}
 	defer handle.Close()
 	trial := attachedProgram{handle: handle}
-	if err := trial.showsAs(code); err != nil {
+	if err := trial.showsPrefixOf(code); err != nil {
 		return err
 	}
 	// The kernel looks for the program to replace only after it has accepted the flags.
@@ -70,12 +70,14 @@ func probe(cgroup int, programs ...attachedProgram) error {
 	return nil
 }
 
-// showsAs is needed because a kernel that blinds constants may still show the result.
-func (a attachedProgram) showsAs(code program) error {
+// showsPrefixOf is needed because a kernel that blinds constants may still show the result.
+// What follows the prefix is the runtime's, and the verifier may tidy that.
+func (a attachedProgram) showsPrefixOf(code program) error {
 	if err := a.readBack(); err != nil {
 		return err
 	}
-	if !slices.Equal(a.code, code) {
+	_, loaded, _, _ := code.split() // it is our own work
+	if _, shown, _, err := a.code.split(); err != nil || !slices.Equal(shown, loaded) {
 		return hidden(errors.New("it rewrites them"))
 	}
 	return nil

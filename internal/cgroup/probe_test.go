@@ -3,6 +3,7 @@ package cgroup
 import (
 	"os"
 	"runtime"
+	"slices"
 	"testing"
 
 	"github.com/cilium/ebpf"
@@ -11,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
 )
 
@@ -72,15 +74,20 @@ func TestALinkThatAllowsEveryGPUIsNoObstacle(t *testing.T) {
 }
 
 // The sysctl that hides programs is the whole machine's. The kernel also hides them from a thread without
-// capabilities, and rewrites one that has dead code.
+// capabilities. One with blinded constants shows no prefix, and one with dead code comes back shorter.
 func TestAKernelThatHidesOrRewritesProgramsGetsTheRemedy(t *testing.T) {
 	testenv.NeedRoot(t)
-	code := newProgram(asm.Instructions{asm.Mov.Imm(asm.R0, 0), jump(0), asm.Return()})
-	handle, err := code.load("")
+	rest := newProgram(asm.Instructions{asm.Mov.Imm(asm.R0, 0), jump(0), asm.Return()})
+	code := slices.Concat(prefix([]device.Number{anyGPU()}), rest)
+	tidied, err := code.load("")
+	must(t, err)
+	defer tidied.Close()
+	must(t, attachedProgram{handle: tidied}.showsPrefixOf(code))
+	handle, err := rest.load("")
 	must(t, err)
 	defer handle.Close()
 	a := attachedProgram{handle: handle}
-	testenv.WantError(t, a.showsAs(code), api.ErrUnsupported, "bpf_jit_harden")
+	testenv.WantError(t, a.showsPrefixOf(code), api.ErrUnsupported, "bpf_jit_harden")
 
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()

@@ -36,12 +36,9 @@ func (g Group) tellSystemd(ctx context.Context, allow, deny []device.Number) err
 		return noSystemd(err)
 	}
 	defer bus.Close()
-	policy, current, err := bus.devicePolicy(ctx, unit)
-	if err != nil {
+	current, filtered, err := bus.deviceAllow(ctx, unit)
+	if err != nil || !filtered { // there a first entry would mean "only this"
 		return noSystemd(err)
-	}
-	if policy == "auto" && len(current) == 0 {
-		return nil // systemd filters nothing, and a first entry would mean "only this"
 	}
 
 	wanted := editEntries(current, allow, deny)

@@ -87,12 +87,17 @@ func (a attachedProgram) edit(cgroup int, allow, deny []device.Number) error {
 	if err != nil || slices.Equal(edited, a.code) {
 		return err
 	}
+	replacement, err := edited.load(a.name)
+	if err != nil {
+		return err
+	}
+	defer replacement.Close()
 	if len(allow) > 0 { // a grant that could not be read back could not be revoked
-		if err := probe(cgroup); err != nil {
+		if err := (attachedProgram{handle: replacement}).showsPrefixOf(edited); err != nil {
 			return err
 		}
 	}
-	return a.replace(cgroup, edited)
+	return swap(cgroup, a.handle, replacement)
 }
 
 type attachedProgram struct {
@@ -166,15 +171,6 @@ func (p program) load(name string) (*ebpf.Program, error) {
 		return nil, fmt.Errorf("load device program: %w", err)
 	}
 	return handle, nil
-}
-
-func (a attachedProgram) replace(cgroup int, code program) error {
-	replacement, err := code.load(a.name)
-	if err != nil {
-		return err
-	}
-	defer replacement.Close()
-	return swap(cgroup, a.handle, replacement)
 }
 
 // swap takes one step, so that no open sees neither program or both.

@@ -125,7 +125,7 @@ func TestTheInterpreterAndTheSpliceAgreeWithTheKernel(t *testing.T) {
 				p := c.Start()
 				for seed := range uint64(100) {
 					r := rand.New(rand.NewPCG(seed, 0))
-					eachProgram(t, g, func(cgroup int, a attachedProgram) error { return a.replace(cgroup, generate(r)) })
+					eachProgram(t, g, func(cgroup int, a attachedProgram) error { return replace(cgroup, a, generate(r)) })
 					checkRoundTrip(t, g, p, r, fmt.Sprint("seed ", seed))
 				}
 			})
