@@ -20,7 +20,7 @@ linters:
           files: ["**/api/*.go", "!$test"]
           allow: [$gostd]
         shared:
-          files: ["**/internal/{ahead,device,loader,progress,stall,target,thread,unixrpc,version}/*.go", "!$test"]
+          files: ["**/internal/{ahead,device,loader,opath,progress,stall,target,thread,unixrpc,version}/*.go", "!$test"]
           deny: [{pkg: github.com/gpuhotplug/gpuhotplug/internal/, desc: a shared package imports only api}]
         # A package that no other rule names is a leaf.
         leaves:
@@ -31,6 +31,7 @@ linters:
             - github.com/gpuhotplug/gpuhotplug/internal/ahead$
             - github.com/gpuhotplug/gpuhotplug/internal/device$
             - github.com/gpuhotplug/gpuhotplug/internal/loader$
+            - github.com/gpuhotplug/gpuhotplug/internal/opath$
             - github.com/gpuhotplug/gpuhotplug/internal/progress$
             - github.com/gpuhotplug/gpuhotplug/internal/stall$
             - github.com/gpuhotplug/gpuhotplug/internal/target$
@@ -51,6 +52,7 @@ linters:
             - github.com/gpuhotplug/gpuhotplug/internal/holder$
             - github.com/gpuhotplug/gpuhotplug/internal/kube$
             - github.com/gpuhotplug/gpuhotplug/internal/loader$
+            - github.com/gpuhotplug/gpuhotplug/internal/opath$
             - github.com/gpuhotplug/gpuhotplug/internal/progress$
             - github.com/gpuhotplug/gpuhotplug/internal/rootfs$
             - github.com/gpuhotplug/gpuhotplug/internal/stall$

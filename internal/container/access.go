@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"time"
 
+	"github.com/gpuhotplug/gpuhotplug/internal/ahead"
 	"github.com/gpuhotplug/gpuhotplug/internal/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
 )
@@ -16,7 +18,14 @@ func (h *Host) Allowed(ref Ref, nodes []device.Node) ([]bool, error) {
 }
 
 // Anticipate prepares for an Allow or a Deny that is about to come. It does not wait.
-func (h *Host) Anticipate(ref Ref) { h.cgroups.Group(ref.Cgroup).Anticipate() }
+func (h *Host) Anticipate(ref Ref) {
+	h.cgroups.Group(ref.Cgroup).Anticipate()
+	// While /dev is open, it is not vetted again.
+	go h.inDev(ref, func(*devnode.Dev) error { //nolint:errcheck // the call that follows reports it
+		time.Sleep(ahead.Fresh)
+		return nil
+	})
+}
 
 // Allow grants the devices in the container's cgroup.
 func (h *Host) Allow(ref Ref, nodes []device.Node) error {
@@ -79,7 +88,7 @@ func (h *Host) inDev(ref Ref, work func(*devnode.Dev) error) error {
 			return err
 		}
 		defer init.Close()
-		dev, err := devnode.Open(ref.PID)
+		dev, err := h.devs.Open(ref.PID)
 		if err == nil {
 			defer dev.Close()
 		}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/cgroup"
+	"github.com/gpuhotplug/gpuhotplug/internal/devnode"
 	"github.com/gpuhotplug/gpuhotplug/internal/stall"
 )
 
@@ -34,6 +35,7 @@ type Ref struct {
 type Host struct {
 	cgroups cgroup.Hierarchy
 	guard   stall.Guard
+	devs    devnode.Opener
 }
 
 // NewHost returns a Host whose containers are in the given hierarchy.

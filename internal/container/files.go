@@ -20,8 +20,9 @@ type Files struct {
 	host *Host
 	find func() (driverfiles.Set, error)
 	// These are by container ID.
-	supplied ahead.Work[bool]
-	examined ahead.Work[examination]
+	supplied  ahead.Work[bool]
+	examined  ahead.Work[examination]
+	withdrawn ahead.Work[struct{}]
 }
 
 // Files returns a Files that gives what find returns. An empty set turns it off.
@@ -66,14 +67,23 @@ func (f *Files) supply(ref Ref) (changed bool, err error) {
 
 // Withdraw removes what Supply added, also under another setting. A container that has ended has nothing.
 func (f *Files) Withdraw(ref Ref) error {
-	_, _ = f.supplied.Take(ref.ID, func() (bool, error) { return false, nil }) // or it could land afterwards
-	_, err := inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (struct{}, error) {
-		return struct{}{}, root.Withdraw(ctx)
-	})
+	_, err := f.withdrawn.Take(ref.ID, func() (struct{}, error) { return f.withdraw(ref) })
 	if errors.Is(err, ErrEnded) {
 		return nil
 	}
 	return err
+}
+
+// WithdrawAhead starts what Withdraw, which must follow, will wait for.
+func (f *Files) WithdrawAhead(ref Ref) {
+	f.withdrawn.Start(ref.ID, func() (struct{}, error) { return f.withdraw(ref) })
+}
+
+func (f *Files) withdraw(ref Ref) (struct{}, error) {
+	_, _ = f.supplied.Take(ref.ID, func() (bool, error) { return false, nil }) // or it could land afterwards
+	return inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (struct{}, error) {
+		return struct{}{}, root.Withdraw(ctx)
+	})
 }
 
 // fileAdvice says why a new process would not get the driver's libraries.

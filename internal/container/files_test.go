@@ -121,7 +121,7 @@ func TestFilesThatAreSuppliedAheadArriveAndLeave(t *testing.T) {
 			_, err := os.Lstat(p.init.Path("/lib/libcuda.so.1"))
 			return err == nil
 		}
-		for range 50 {
+		for round := range 50 {
 			files.SupplyAhead(p.ref)
 			_, err := files.Supply(p.ref)
 			if advice := files.Advice(p.ref, nil); err != nil || !has() || len(advice) > 0 {
@@ -129,7 +129,9 @@ func TestFilesThatAreSuppliedAheadArriveAndLeave(t *testing.T) {
 			}
 			must(t, files.Withdraw(p.ref))
 
-			files.SupplyAhead(p.ref)
+			if files.SupplyAhead(p.ref); round%2 == 0 {
+				files.WithdrawAhead(p.ref)
+			}
 			must(t, files.Withdraw(p.ref))
 			if files.Advice(p.ref, nil); has() { // which waits for the rest
 				t.Fatal("the files came after they were withdrawn")

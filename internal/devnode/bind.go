@@ -6,6 +6,7 @@ import (
 	"os"
 	"path"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -38,8 +39,7 @@ func (d *Dev) boundByUs(node *entry) (bool, error) {
 	if d.hosts {
 		return false, nil
 	}
-	mounts, err := mountsOf(node.filesystem(), d.mounts)
-	return len(mounts) > 0 && mounts[0].FSType == "tmpfs" && mounts[0].Source == bindSource, err
+	return hasMount(d.mounts, node.filesystem(), func(m *mountinfo.Info) bool { return m.FSType == "tmpfs" && m.Source == bindSource })
 }
 
 // isPlaceholder knows the file that a node is mounted on. It is bare after a crash, or if the container has unmounted the node.

@@ -9,7 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
+	"sync"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -29,10 +29,12 @@ type Dev struct {
 	mounts *os.File
 	// namespace is the mount namespace of a container that has a user namespace, and otherwise nil.
 	namespace *os.File
+	// forget ends the opener's trust in dir, if that rests on this handle.
+	forget func()
 }
 
 // Open opens the /dev of a process. The caller must confirm afterwards that pid has not been reused.
-func Open(pid int) (*Dev, error) {
+func (o *Opener) Open(pid int) (*Dev, error) {
 	root, task, err := thread.OpenLive(pid, "root", unix.O_PATH|unix.O_DIRECTORY)
 	if err != nil {
 		return nil, err
@@ -43,15 +45,21 @@ func Open(pid int) (*Dev, error) {
 		return nil, api.Errorf(api.ErrUnsupported, "open the container's /dev (%w): restart the container", err)
 	}
 	dev := &Dev{dir: dir.File, filesystem: dir.filesystem()}
-	if err := dev.classify(task); err != nil {
+	id := inode{dev.filesystem, dir.stat.Ino}
+	if err := dev.classify(task, o.count(id, 0) > 0); err != nil {
 		dev.Close()
 		return nil, err
 	}
+	o.count(id, 1)
+	dev.forget = sync.OnceFunc(func() { o.count(id, -1) })
 	return dev, nil
 }
 
 // Close releases the descriptors.
 func (d *Dev) Close() (err error) {
+	if d.forget != nil {
+		d.forget()
+	}
 	for _, f := range []*os.File{d.dir, d.mounts, d.namespace} {
 		if f != nil {
 			err = errors.Join(err, f.Close())
@@ -62,7 +70,7 @@ func (d *Dev) Close() (err error) {
 
 // classify makes sure that d is either the host's /dev, or a tmpfs that the host does not see.
 // A node made anywhere else, such as on a volume, would appear outside the container.
-func (d *Dev) classify(task string) error {
+func (d *Dev) classify(task string, vetted bool) (err error) {
 	var hostDev unix.Stat_t
 	if err := unix.Stat("/dev", &hostDev); err != nil {
 		return fmt.Errorf("stat /dev: %w", err)
@@ -70,25 +78,30 @@ func (d *Dev) classify(task string) error {
 	if d.hosts = hostDev.Dev == d.filesystem; d.hosts {
 		return nil
 	}
-	onHost, err := mountedOnHost(d.filesystem)
-	if err != nil {
-		return err
-	}
 	if d.mounts, err = os.Open(task + "/mountinfo"); err != nil {
 		return err
 	}
-	inside, err := mountsOf(d.filesystem, d.mounts)
-	if err != nil {
-		return err
-	}
-	isDev := func(m *mountinfo.Info) bool { return m.Mountpoint == "/dev" && m.FSType == "tmpfs" }
-	if !slices.ContainsFunc(inside, isDev) || onHost {
-		return api.Errorf(api.ErrUnsupported, "the container's /dev is not a tmpfs of its own: remove the volume that is mounted at /dev, and run the pod with runc or crun")
+	if !vetted {
+		if err := d.refuseShared(); err != nil {
+			return err
+		}
 	}
 	if d.namespace, err = namespaceToBindIn(task); err != nil {
 		return err
 	}
 	return d.refuseNodev(d.dir, "/dev")
+}
+
+func (d *Dev) refuseShared() error {
+	onHost, err := mountedOnHost(d.filesystem)
+	if err != nil {
+		return err
+	}
+	inside, err := hasMount(d.mounts, d.filesystem, func(m *mountinfo.Info) bool { return m.Mountpoint == "/dev" && m.FSType == "tmpfs" })
+	if err == nil && (onHost || !inside) {
+		return api.Errorf(api.ErrUnsupported, "the container's /dev is not a tmpfs of its own: remove the volume that is mounted at /dev, and run the pod with runc or crun")
+	}
+	return err
 }
 
 // refuseNodev is for a folder on d's tmpfs, where statfs cannot hang. It tells of the very mount that we hold,
@@ -117,7 +130,7 @@ func openEntry(dir *os.File, name string) (*entry, error) {
 		return nil, err
 	}
 	e := &entry{File: os.NewFile(uintptr(fd), name)}
-	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE|unix.STATX_MODE|unix.STATX_SIZE|unix.STATX_MNT_ID, &e.stat); err != nil {
+	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE|unix.STATX_MODE|unix.STATX_SIZE|unix.STATX_INO|unix.STATX_MNT_ID, &e.stat); err != nil {
 		e.Close()
 		return nil, err
 	}
@@ -127,6 +140,3 @@ func openEntry(dir *os.File, name string) (*entry, error) {
 func (e *entry) filesystem() uint64 { return unix.Mkdev(e.stat.Dev_major, e.stat.Dev_minor) }
 
 func (e *entry) is(fileType uint16) bool { return e.stat.Mode&unix.S_IFMT == fileType }
-
-// pathOf leads to the very file of a handle, for calls that take no O_PATH descriptor.
-func pathOf(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }

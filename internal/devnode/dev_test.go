@@ -14,7 +14,7 @@ import (
 
 func wantRefused(t *testing.T, p *testenv.Puppet, why string) {
 	t.Helper()
-	_, err := devnode.Open(p.PID)
+	_, err := new(devnode.Opener).Open(p.PID)
 	testenv.WantError(t, err, api.ErrUnsupported, why)
 }
 

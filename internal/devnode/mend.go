@@ -4,9 +4,9 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
-)
 
-const labelAttribute = "security.selinux"
+	"github.com/gpuhotplug/gpuhotplug/internal/opath"
+)
 
 // restricts reports whether e is ours to change, and lacks one of the permissions or the container's label.
 func (d *Dev) restricts(e *entry, permissions uint16) bool {
@@ -19,7 +19,7 @@ func (d *Dev) mend(e *entry, permissions uint16) error {
 		return nil
 	}
 	if e.stat.Mode&permissions != permissions {
-		if err := unix.Chmod(pathOf(e.File), uint32(e.stat.Mode&^unix.S_IFMT|permissions)); err != nil {
+		if err := unix.Chmod(opath.Path(e.File), uint32(e.stat.Mode&^unix.S_IFMT|permissions)); err != nil {
 			return err
 		}
 	}
@@ -29,25 +29,15 @@ func (d *Dev) mend(e *entry, permissions uint16) error {
 // relabel gives f the container's mount label. Where /dev is mounted with context=, its files have that already.
 func (d *Dev) relabel(f *os.File) error {
 	if label := d.missingLabel(f); label != "" {
-		return unix.Setxattr(pathOf(f), labelAttribute, []byte(label), 0)
+		return opath.SetLabel(opath.Path(f), label)
 	}
 	return nil
 }
 
 // missingLabel returns the label of the container's /dev, unless f has it.
 func (d *Dev) missingLabel(f *os.File) string {
-	if label := labelOf(d.dir); label != "" && label != labelOf(f) {
+	if label := opath.Label(d.dir); label != "" && label != opath.Label(f) {
 		return label
 	}
 	return ""
-}
-
-// labelOf returns "" for a file without an SELinux label.
-func labelOf(f *os.File) string {
-	label := make([]byte, 4096)
-	length, err := unix.Getxattr(pathOf(f), labelAttribute, label)
-	if err != nil {
-		return ""
-	}
-	return string(label[:length])
 }

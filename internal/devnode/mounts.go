@@ -31,27 +31,26 @@ func mountedOnHost(filesystem uint64) (bool, error) {
 		return false, err
 	}
 	defer table.Close()
-	mounts, err := mountsOf(filesystem, table)
-	return len(mounts) > 0, err
+	return hasMount(table, filesystem, func(*mountinfo.Info) bool { return true })
 }
 
-// mountsOf parses only the lines that have the filesystem's number: a full node has hundreds.
-func mountsOf(filesystem uint64, table *os.File) ([]*mountinfo.Info, error) {
+// hasMount reads up to the first mount that fits, and parses only lines with the filesystem's number: a full node has hundreds.
+func hasMount(table *os.File, filesystem uint64, fits func(*mountinfo.Info) bool) (bool, error) {
 	if _, err := table.Seek(0, io.SeekStart); err != nil {
-		return nil, err
+		return false, err
 	}
-	var likely []byte
 	number, lines := fmt.Appendf(nil, " %d:%d ", unix.Major(filesystem), unix.Minor(filesystem)), bufio.NewScanner(table)
 	lines.Buffer(nil, math.MaxInt) // a tenant chooses how deep its volumes lie, and the kernel bounds that
 	for lines.Scan() {
-		if bytes.Contains(lines.Bytes(), number) {
-			likely = append(append(likely, lines.Bytes()...), '\n')
+		if !bytes.Contains(lines.Bytes(), number) {
+			continue
+		}
+		found, err := mountsWhere(bytes.NewReader(lines.Bytes()), func(m *mountinfo.Info) bool { return filesystemOf(m) == filesystem && fits(m) })
+		if len(found) > 0 || err != nil {
+			return err == nil, err
 		}
 	}
-	if err := lines.Err(); err != nil {
-		return nil, err
-	}
-	return mountsWhere(bytes.NewReader(likely), func(m *mountinfo.Info) bool { return filesystemOf(m) == filesystem })
+	return false, lines.Err()
 }
 
 func mountsWhere(table io.ReadSeeker, keep func(*mountinfo.Info) bool) ([]*mountinfo.Info, error) {

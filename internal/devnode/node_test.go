@@ -30,7 +30,7 @@ func start(t *testing.T) *testenv.Puppet {
 
 func open(t *testing.T, p *testenv.Puppet) *devnode.Dev {
 	t.Helper()
-	dev, err := devnode.Open(p.PID)
+	dev, err := new(devnode.Opener).Open(p.PID)
 	must(t, err)
 	t.Cleanup(func() { must(t, dev.Close()) })
 	return dev

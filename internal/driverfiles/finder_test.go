@@ -21,7 +21,7 @@ func (h *host) Installation() (string, []string, error) {
 }
 
 func newHost(t *testing.T, script string) *host {
-	h := &host{version: "580.1", empty: t.TempDir(), root: resolve("/", t.TempDir())}
+	h := &host{version: "580.1", empty: t.TempDir(), root: loader.Resolve("/", t.TempDir())}
 	h.run(t, script)
 	return h
 }

@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cyphar/filepath-securejoin/pathrs-lite"
-
 	"github.com/gpuhotplug/gpuhotplug/internal/loader"
 )
 
@@ -23,11 +21,11 @@ type search struct {
 
 func newSearch(root, version string, groups Groups, nvml string) *search {
 	s := &search{root: root, version: version, groups: groups, arch: loader.Native()}
-	cache, _ := os.ReadFile(resolve(root, loader.CacheFile))
+	cache, _ := os.ReadFile(loader.Resolve(root, loader.CacheFile))
 	// Debian keeps libcuda in a folder of its own, behind symlinks, and the rest in the system's.
-	libraries := []string{resolve("/", nvml), resolve(root, s.arch.Cached(cache, "libcuda.so.1"))}
+	libraries := []string{loader.Resolve("/", nvml), loader.Resolve(root, s.arch.Cached(cache, "libcuda.so.1"))}
 	for _, folder := range s.arch.SystemFolders() {
-		libraries = append(libraries, resolve(root, folder+"/libcuda.so.1"))
+		libraries = append(libraries, loader.Resolve(root, folder+"/libcuda.so.1"))
 	}
 	for _, library := range libraries {
 		if library != "" {
@@ -36,11 +34,11 @@ func newSearch(root, version string, groups Groups, nvml string) *search {
 	}
 	for _, folder := range s.arch.SystemFolders() {
 		for _, below := range []string{"", "/nvidia/current", "/vdpau"} {
-			s.libraryFolders = add(s.libraryFolders, resolve(root, folder+below))
+			s.libraryFolders = add(s.libraryFolders, loader.Resolve(root, folder+below))
 		}
 	}
 	for _, folder := range toolFolders() {
-		s.toolFolders = add(s.toolFolders, resolve(root, folder))
+		s.toolFolders = add(s.toolFolders, loader.Resolve(root, folder))
 	}
 	return s
 }
@@ -54,19 +52,6 @@ func add(folders []string, folder string) []string {
 		return folders
 	}
 	return append(folders, folder)
-}
-
-// resolve follows links as a process with that root would, and returns the host's path, or "".
-func resolve(root, name string) string {
-	if name == "" {
-		return ""
-	}
-	f, err := pathrs.OpenInRoot(root, name)
-	if err != nil {
-		return ""
-	}
-	defer f.Close()
-	return f.Name()
 }
 
 func (s *search) files() []File {
@@ -85,7 +70,7 @@ func (s *search) files() []File {
 // first returns file with its source, if one of the folders has it.
 func (s *search) first(folders []string, name string, file File) []File {
 	for _, folder := range folders {
-		file.Source = resolve(s.root, folder+"/"+name)
+		file.Source = loader.Resolve(s.root, folder+"/"+name)
 		if info, err := os.Stat(file.Source); err == nil && info.Mode().IsRegular() {
 			return []File{file}
 		}

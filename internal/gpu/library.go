@@ -1,11 +1,9 @@
 package gpu
 
 import (
-	"errors"
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/loader"
 )
@@ -16,7 +14,6 @@ const (
 	operatorReady = "/run/nvidia/validations/driver-ready"
 	// operatorRoot is that root unless the file says otherwise.
 	operatorRoot = "/run/nvidia/driver"
-	maxLinks     = 40
 )
 
 // findLibrary returns the path of NVML or, failing that, its name for the loader's own search.
@@ -25,7 +22,7 @@ func findLibrary(root string) string {
 	for _, driverRoot := range driverRoots(root) {
 		// Ubuntu, Debian, and RHEL, whose /usr/lib is for 32 bits.
 		for _, dir := range []string{multiarch, multiarch + "/nvidia/current", "/usr/lib64"} {
-			if path, err := resolveIn(filepath.Join(root, driverRoot), filepath.Join(dir, soname)); err == nil {
+			if path := loader.Resolve(filepath.Join(root, driverRoot), filepath.Join(dir, soname)); path != "" {
 				return path
 			}
 		}
@@ -44,21 +41,4 @@ func driverRoots(root string) []string {
 		}
 	}
 	return []string{operatorRoot, "/"}
-}
-
-// resolveIn follows links as a process with that root would: those of Debian's alternatives are absolute.
-func resolveIn(root, path string) (string, error) {
-	for range maxLinks {
-		target, err := os.Readlink(filepath.Join(root, path))
-		if errors.Is(err, syscall.EINVAL) { // it is there, and no link
-			return filepath.Join(root, path), nil
-		} else if err != nil {
-			return "", err
-		}
-		if !filepath.IsAbs(target) {
-			target = filepath.Join(filepath.Dir(path), target)
-		}
-		path = target
-	}
-	return "", syscall.ELOOP
 }

@@ -36,7 +36,11 @@ func (p *pass) checkContainer() error {
 	if p.stopped != nil {
 		return p.stopped
 	}
-	_, _, err := p.inspect(p.grantOf(p.target), nil)
+	grant := p.grantOf(p.target)
+	if len(grant.Gifts) > 0 && len(p.mine(ledger.Attached)) > 0 && p.note.state == "" {
+		return nil // this run of it has been handled before
+	}
+	_, _, err := p.inspect(grant, nil)
 	return err
 }
 
@@ -120,6 +124,7 @@ func (p *pass) guard(ctx context.Context) (stop func()) {
 				return
 			case <-time.After(waitPoll):
 				g := p.newPass(p.target) // what fails here fails again in the next pass, which reports it
+				g.note.supply = p.noteOf(p.target).supply
 				g.steps(ctx, g.checkSlaves, g.expire, g.revoke, g.checkBooks, g.followContainer, g.revoke, g.drain, g.restore)
 			}
 		}

@@ -83,6 +83,7 @@ type Files interface {
 	Supply(container.Ref) (changed bool, err error)
 	SupplyAhead(container.Ref)
 	Withdraw(container.Ref) error
+	WithdrawAhead(container.Ref)
 	Advice(ref container.Ref, uuids []string) []api.Warning
 }
 

@@ -65,18 +65,12 @@ func (p *pass) release(ctx context.Context) error {
 	if len(going) == 0 {
 		return nil
 	}
-	if !slices.ContainsFunc(p.mine(), claiming) {
-		p.withdrawFiles()
-	}
 	var slaves []string
 	for _, a := range where(going, func(a ledger.Attachment) bool { return reserved(a) && len(sharers(a)) == 0 }) {
 		slaves = union(slaves, []string{a.SlavePod})
 	}
-	if len(slaves) > 0 {
-		progress.Report(ctx, "waiting for "+counted(len(slaves), "slave pod")+" to go")
-		if err := p.parts.Pool.Release(ctx, slaves); err != nil {
-			return err
-		}
+	if err := p.releaseWithFiles(ctx, slaves); err != nil {
+		return err
 	}
 	p.parts.Ledger.Jot(func(s *ledger.State) { s.Attachments = slices.DeleteFunc(s.Attachments, going.has) })
 	for _, a := range slices.DeleteFunc(going, isHeir) {
@@ -87,6 +81,19 @@ func (p *pass) release(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// releaseWithFiles deletes slave pods, and meanwhile takes the driver's files from a container that has no GPU left.
+func (p *pass) releaseWithFiles(ctx context.Context, slaves []string) error {
+	if ref, known := p.ref(); known && !p.withdrawn && !slices.ContainsFunc(p.mine(), claiming) {
+		p.parts.Files.WithdrawAhead(ref)
+		defer p.withdrawFiles()
+	}
+	if len(slaves) == 0 {
+		return nil
+	}
+	progress.Report(ctx, "waiting for "+counted(len(slaves), "slave pod")+" to go")
+	return p.parts.Pool.Release(ctx, slaves)
 }
 
 func explain(reason ledger.Reason) string {

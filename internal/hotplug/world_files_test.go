@@ -54,3 +54,5 @@ func (w *world) checkFiles(r *run, mine attachments) {
 }
 
 func (w *world) SupplyAhead(ref container.Ref) { _, _ = w.Supply(ref) }
+
+func (w *world) WithdrawAhead(ref container.Ref) { _ = w.Withdraw(ref) }

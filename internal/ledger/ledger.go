@@ -46,11 +46,8 @@ func (l *Ledger) Note(edit func(*State)) { _ = l.write(edit, true) }
 func (l *Ledger) Jot(edit func(*State)) {
 	l.writing.Lock()
 	defer l.writing.Unlock()
-	next := l.View().clone()
-	edit(&next)
 	l.behind.Store(true)
-	l.state.Store(&next)
-	l.changed()
+	l.adopt(l.edited(edit))
 }
 
 // Flush saves the state if the disk may lack some of it.
@@ -64,16 +61,25 @@ func (l *Ledger) Flush() error {
 func (l *Ledger) write(edit func(*State), regardless bool) error {
 	l.writing.Lock()
 	defer l.writing.Unlock()
-	next := l.View().clone()
-	edit(&next)
+	next := l.edited(edit)
 	err := l.save(next)
 	if err != nil {
 		err = fmt.Errorf("write the ledger: %w: free space on its disk, or repair it, then retry", err)
 	}
 	l.behind.Store(err != nil)
 	if err == nil || regardless {
-		l.state.Store(&next)
-		l.changed()
+		l.adopt(next)
 	}
 	return err
+}
+
+func (l *Ledger) edited(edit func(*State)) State {
+	next := l.View().clone()
+	edit(&next)
+	return next
+}
+
+func (l *Ledger) adopt(next State) {
+	l.state.Store(&next)
+	l.changed()
 }

@@ -53,6 +53,3 @@ func mountOf(f *os.File) (string, error) {
 	}
 	return "", fmt.Errorf("%s names no mount", file)
 }
-
-// pathOf leads to the very file of a handle, for calls that take no O_PATH descriptor.
-func pathOf(f *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", f.Fd()) }

@@ -20,6 +20,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpuhotplug/gpuhotplug/internal/opath"
 	"github.com/gpuhotplug/gpuhotplug/internal/thread"
 )
 
@@ -140,7 +141,7 @@ func readRegular(handle *os.File, limit int64) []byte {
 		return nil
 	}
 	// O_NONBLOCK, or a lease would hold us up. No os.File: the runtime would poll it in a call that nothing can stop.
-	fd, err := unix.Open(pathOf(handle), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(opath.Path(handle), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil
 	}

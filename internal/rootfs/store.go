@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/driverfiles"
+	"github.com/gpuhotplug/gpuhotplug/internal/opath"
 	"github.com/gpuhotplug/gpuhotplug/internal/thread"
 )
 
@@ -23,10 +24,7 @@ const (
 	indexName   = "index.json"
 )
 
-const (
-	indexLimit     = 64 << 10
-	labelAttribute = "security.selinux"
-)
+const indexLimit = 64 << 10
 
 // index is a store's record of itself. It is there before any link, and goes after the last.
 type index struct {
@@ -76,7 +74,7 @@ func (r *Root) mountStore(layer *os.File, set driverfiles.Set, contents *index) 
 	}
 	defer target.Close()
 	var tree int
-	label := labelOf(r.dir)
+	label := opath.Label(r.dir)
 	err = thread.WithStage(storeSource, func() (err error) {
 		if err = fillStage(set, contents, label); err == nil {
 			tree, err = unix.OpenTree(unix.AT_FDCWD, thread.Stage, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_RECURSIVE)
@@ -94,7 +92,7 @@ func (r *Root) mountStore(layer *os.File, set driverfiles.Set, contents *index) 
 }
 
 // fillStage gives the container's SELinux label to the folder alone. The host's files keep theirs.
-func fillStage(set driverfiles.Set, contents *index, label []byte) error {
+func fillStage(set driverfiles.Set, contents *index, label string) error {
 	const readOnly = unix.MS_REMOUNT | unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV
 	text, err := json.Marshal(contents)
 	if err != nil {
@@ -103,8 +101,8 @@ func fillStage(set driverfiles.Set, contents *index, label []byte) error {
 	if err := os.WriteFile(path.Join(thread.Stage, indexName), text, 0o444); err != nil {
 		return err
 	}
-	if label != nil {
-		if err := unix.Setxattr(thread.Stage, labelAttribute, label, 0); err != nil {
+	if label != "" {
+		if err := opath.SetLabel(thread.Stage, label); err != nil {
 			return fmt.Errorf("label %s: %w", store, err)
 		}
 	}
@@ -121,16 +119,6 @@ func fillStage(set driverfiles.Set, contents *index, label []byte) error {
 		}
 	}
 	return unix.Mount("", thread.Stage, "", readOnly, "")
-}
-
-// labelOf returns nil for a file without an SELinux label.
-func labelOf(f *os.File) []byte {
-	label := make([]byte, 4096)
-	length, err := unix.Getxattr(pathOf(f), labelAttribute, label)
-	if err != nil {
-		return nil
-	}
-	return label[:length]
 }
 
 // removeStore needs no unmount. From outside the container, removing a folder also takes away what is mounted on it,

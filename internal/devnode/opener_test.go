@@ -1,0 +1,41 @@
+package devnode
+
+import (
+	"os"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+)
+
+func TestAnOpenDevVouchesForNothingElseAndOnlyWhileItIsOpen(t *testing.T) {
+	for refusal, change := range map[string]func(*testing.T, *testenv.Puppet){
+		"not a tmpfs of its own": func(t *testing.T, p *testenv.Puppet) {
+			testenv.Must(t, os.Mkdir(p.Path("/dev/dev"), 0o755))
+			p.Do("chroot", "/dev")
+		},
+		"nodev": func(_ *testing.T, p *testenv.Puppet) {
+			p.Do("mount", "none", "/dev", "none", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_NODEV)
+		},
+	} {
+		t.Run(refusal, func(t *testing.T) {
+			testenv.NoLeakedDescriptors(t)
+			var opener Opener
+			p := testenv.StartPuppet(t, t.TempDir())
+			first, err := opener.Open(p.PID)
+			testenv.Must(t, err)
+			second, err := opener.Open(p.PID)
+			testenv.Must(t, err)
+			testenv.Must(t, second.Close())
+
+			change(t, p)
+			_, err = opener.Open(p.PID)
+			testenv.WantError(t, err, api.ErrUnsupported, refusal)
+			if testenv.Must(t, first.Close()); len(opener.open) > 0 {
+				t.Errorf("it still trusts %v", opener.open)
+			}
+		})
+	}
+}
