@@ -22,9 +22,10 @@ FUZZ_TIME ?= 30s
 .NOTPARALLEL:
 .PHONY: build packages release docs demo demo-shell test test-gpu build-test-gpu bench chaos fuzz lint node clean
 
-# gRPC's tracing brings in text/template, which keeps the linker from dropping any method: 5 MB, much of it resident.
+# Nearly all of the daemon's executable is resident. gRPC's tracing brings in text/template, which keeps the linker from
+# dropping any method: 5 MB. net/http's own HTTP/2 is a second copy, since client-go and gRPC bring theirs.
 build:
-	CGO_ENABLED=1 go build -tags grpcnotrace -ldflags '$(LDFLAGS)' -o bin/ ./cmd/gpuhotplugd
+	CGO_ENABLED=1 go build -tags grpcnotrace,nethttpomithttp2 -ldflags '$(LDFLAGS) -funcalign=16' -o bin/ ./cmd/gpuhotplugd
 	CGO_ENABLED=0 go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/gpuhotplugctl
 
 packages: build $(NFPM)

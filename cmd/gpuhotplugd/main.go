@@ -66,6 +66,7 @@ func run(cfg config.Config) error {
 }
 
 func serve(ctx context.Context, cfg config.Config, cgroups cgroup.Hierarchy, log *slog.Logger) error {
+	limitThreads()
 	explainReadOnly(filepath.Dir(cfg.Socket), log)
 	explainReadOnly(cfg.StateDir, log)
 	// First, since it is what keeps a second daemon from touching anything.

@@ -1,17 +1,44 @@
 package main
 
 import (
+	"os"
+	"runtime"
 	"runtime/debug"
+	"sync"
 	"time"
 )
 
-// trimAfter is how long after a change the daemon counts as being at rest.
-const trimAfter = 2 * time.Second
+const (
+	// trimAfter is how long after a change the daemon counts as being at rest.
+	trimAfter = 2 * time.Second
+	// These are how much the heap may grow between collections, in percent.
+	restingGrowth, busyGrowth = 25, 200
+)
 
-// newTrimmer returns a function to call after each change. Once the calls stop, the heap's spare pages go back to the
-// kernel. By default Go keeps as many again as are in use, which is a waste on a node that rests for hours.
+// limitThreads keeps the memory of a node with 200 cores like that of a small one: Go has caches for each core it uses.
+func limitThreads() {
+	const enough = 4
+	if os.Getenv("GOMAXPROCS") == "" && runtime.GOMAXPROCS(0) > enough {
+		runtime.GOMAXPROCS(enough)
+	}
+}
+
+// newTrimmer returns a function to call after each change. It keeps the collector out of the way of requests.
+// Once the calls stop, the heap's spare pages go back to the kernel: a node may rest for hours.
 func newTrimmer() (busy func()) {
-	debug.SetGCPercent(50)
-	timer := time.AfterFunc(trimAfter, debug.FreeOSMemory)
-	return func() { timer.Reset(trimAfter) }
+	var mu sync.Mutex
+	timer := time.AfterFunc(trimAfter, func() {
+		mu.Lock()
+		debug.SetGCPercent(restingGrowth)
+		mu.Unlock()
+		runtime.GC() // pools keep their buffers through one collection
+		debug.FreeOSMemory()
+	})
+	return func() {
+		mu.Lock()
+		defer mu.Unlock()
+		if resting := !timer.Reset(trimAfter); resting {
+			debug.SetGCPercent(busyGrowth)
+		}
+	}
 }
