@@ -37,11 +37,14 @@ type bare struct {
 	kubelet podresources.PodResourcesListerClient
 	events  chan podEvent
 	seen    map[string]*corev1.Pod
+	// heard is when the watch sent the last event that has been followed.
+	heard time.Time
 }
 
 type podEvent struct {
 	Type   watch.EventType
 	Object *corev1.Pod
+	at     time.Time
 }
 
 // withBare lends a client whose connections and watch are open.
@@ -67,6 +70,7 @@ func (b *bench) withBare(kubeconfig, namespace string, do func(*bare)) {
 			if decoder.Decode(&event) != nil {
 				return
 			}
+			event.at = time.Now()
 			c.events <- event
 		}
 	}()
@@ -134,13 +138,14 @@ func (c *bare) await(pods []*corev1.Pod, state func(*corev1.Pod) bool) {
 			if !open {
 				c.t.Fatalf("the watch ended while pod %s was %v", pod.Name, c.seen[pod.Name])
 			}
-			if c.seen[event.Object.Name] = event.Object; event.Type == watch.Deleted {
+			if c.seen[event.Object.Name], c.heard = event.Object, event.at; event.Type == watch.Deleted {
 				delete(c.seen, event.Object.Name)
 			}
 		}
 	}
 }
 
+func listed(pod *corev1.Pod) bool   { return pod != nil }
 func bound(pod *corev1.Pod) bool    { return pod != nil && pod.Spec.NodeName != "" }
 func admitted(pod *corev1.Pod) bool { return pod != nil && pod.Status.StartTime != nil }
 func running(pod *corev1.Pod) bool  { return pod != nil && pod.Status.Phase == corev1.PodRunning }

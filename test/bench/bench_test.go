@@ -4,8 +4,8 @@
 // A missed target fails nothing; an operation that does not work does.
 //
 //	BENCH_ONLY    sections between commas; all by default. An unknown one lists them
-//	BENCH_ROUNDS  samples of each operation, 30 by default. Those that take seconds get a fifth as many
-//	BENCH_REST    the pause before each timed operation, 500ms by default
+//	BENCH_ROUNDS  samples of each operation, 100 by default. Those that take seconds get an eighth as many
+//	BENCH_REST    the pause before each timed operation, 100ms by default. The wait for a quiet node comes on top
 //	BENCH_CYCLES  attaches and detaches in the section "cycles", 2000 by default
 //	BENCH_OUT     the folder for benchmark.md and benchmark.svg, from the checkout; bin by default
 package bench
@@ -69,7 +69,7 @@ type settings struct {
 
 func readSettings(t *testing.T) settings {
 	known := strings.Fields("attach detach move list cli baseline first eight nvml processes pods requests rest cycles")
-	s := settings{sections: known, rounds: count(t, "BENCH_ROUNDS", "30"), cycles: count(t, "BENCH_CYCLES", "2000"), out: cmp.Or(os.Getenv("BENCH_OUT"), "bin")}
+	s := settings{sections: known, rounds: count(t, "BENCH_ROUNDS", "100"), cycles: count(t, "BENCH_CYCLES", "2000"), out: cmp.Or(os.Getenv("BENCH_OUT"), "bin")}
 	if only := os.Getenv("BENCH_ONLY"); only != "" {
 		s.sections = strings.Fields(strings.ReplaceAll(only, ",", " "))
 	}
@@ -79,7 +79,7 @@ func readSettings(t *testing.T) settings {
 		}
 	}
 	var err error
-	if s.pause, err = time.ParseDuration(cmp.Or(os.Getenv("BENCH_REST"), "500ms")); err != nil || s.pause < 0 {
+	if s.pause, err = time.ParseDuration(cmp.Or(os.Getenv("BENCH_REST"), "100ms")); err != nil || s.pause < 0 {
 		t.Fatalf("BENCH_REST is %q: write a duration such as 500ms", os.Getenv("BENCH_REST"))
 	}
 	return s

@@ -27,7 +27,7 @@ func (b *bench) processes() {
 	}
 	few, lots := among(100), among(1000)
 	b.settle()
-	b.interleave((b.rounds+1)/2, few, lots)
+	b.interleave((b.rounds+4)/5, few, lots)
 }
 
 // pods cannot interleave, since 90 pods take long to come and go. So the few are measured before and after the many.
@@ -50,7 +50,7 @@ func (b *bench) pods() {
 		b.settle()
 	}
 	defer resize(present)
-	for _, step := range []struct{ pods, rounds int }{{10, (b.rounds + 3) / 4}, {100, (b.rounds + 1) / 2}, {10, (b.rounds + 3) / 4}} {
+	for _, step := range []struct{ pods, rounds int }{{10, (b.rounds + 5) / 6}, {100, (b.rounds + 2) / 3}, {10, (b.rounds + 5) / 6}} {
 		resize(step.pods)
 		b.awaitStatuses()
 		for range step.rounds {

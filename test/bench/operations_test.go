@@ -8,6 +8,9 @@ import (
 	"os/exec"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/test/testnode"
 )
@@ -45,7 +48,18 @@ func (b *bench) eight() {
 func (b *bench) overSocket() {
 	var got []api.Attachment
 	b.phased(attach, func() { got = b.attach(b.giver, 1, false) })
-	b.phased(detach, func() { b.detach(got) })
+	b.watchedDetach(detach, got)
+}
+
+// watchedDetach also times what the scheduler sees. The answer comes later, since it waits for the kubelet as well.
+func (b *bench) watchedDetach(name string, got []api.Attachment) {
+	slave := []*corev1.Pod{{ObjectMeta: metav1.ObjectMeta{Name: got[0].SlavePod}}}
+	b.withBare(testnode.Credential, testnode.SlaveNamespace, func(c *bare) {
+		c.await(slave, listed)
+		start := b.phased(name, func() { b.detach(got) })
+		c.await(slave, gone)
+		b.add(name+freed, c.heard.Sub(start))
+	})
 }
 
 func (b *bench) moveOne() {
@@ -90,7 +104,7 @@ func (b *bench) firstAttach() {
 	if err != nil || len(files) < extraLibraries {
 		b.t.Fatalf("the container has %d of the driver's files (%v), want over %d", len(files), err, extraLibraries)
 	}
-	b.phased(detachLast, func() { b.detach(got) })
+	b.watchedDetach(detachLast, got)
 }
 
 func (b *bench) attachMany(there, back string, gang bool) {

@@ -31,6 +31,7 @@ const (
 
 	deleted  = ", delete"
 	dropped  = ", delete until the kubelet has dropped it"
+	freed    = ", until the scheduler has the GPU"
 	byCLI    = ", CLI"
 	slowInit = ", slow nvmlInit"
 )
@@ -79,9 +80,9 @@ func (r *results) rows() []row {
 		r.against(attachFirst, floor, 50, 3), r.byPhase(attachFirst),
 		r.plain(floorSingly), r.against(attachSingly, floorSingly, 50, 1.5),
 		r.plain(floorGang), r.against(attachGang, floorGang, 50, 1.5),
-		r.against(detach, floor+deleted, 50, 2), r.byPhase(detach),
+		r.against(detach+freed, floor+deleted, 50, 2), r.against(detach, floor+deleted, 50, 0), r.byPhase(detach),
 		r.against(detach+byCLI, floor+deleted, 50, 0), r.byPhase(detach+byCLI),
-		r.against(detachLast, floor+deleted, 50, 2), r.byPhase(detachLast),
+		r.against(detachLast+freed, floor+deleted, 50, 2), r.against(detachLast, floor+deleted, 50, 0), r.byPhase(detachLast),
 		r.against(detachSingly, floorSingly+deleted, 50, 0), r.against(detachGang, floorGang+deleted, 50, 0),
 		r.against(move, attach, 50, 1), r.byPhase(move),
 		r.against(list, baseline, 50, 1.0/100), r.against(list+byCLI, baseline, 50, 1.0/20),

@@ -11,7 +11,7 @@ import (
 )
 
 // seldom is the number of rounds for each turn of a heavy trial.
-const seldom = 5
+const seldom = 8
 
 // trial takes a sample of some series, and leaves the node's GPUs as they were.
 type trial struct {
@@ -52,8 +52,9 @@ func (b *bench) record(name string, start time.Time) (end time.Time) {
 }
 
 // phased is timed with a series for each phase. It reads the events afterwards, since a subscriber would slow the daemon.
-func (b *bench) phased(name string, do func()) {
-	since, end := b.timed(name, do)
+func (b *bench) phased(name string, do func()) (start time.Time) {
+	start, end := b.timed(name, do)
+	since := start
 	feed, err := b.Client().Subscribe(b.t.Context(), api.SubscribeRequest{Recent: true})
 	b.must(err)
 	feed.Close()
@@ -69,6 +70,7 @@ func (b *bench) phased(name string, do func()) {
 	for phase, took := range spent {
 		b.add(name+": "+phase, took)
 	}
+	return start
 }
 
 // phases lists what an operation can spend time on: its attachments' states, and the time before and after them.
