@@ -45,7 +45,7 @@ func (o *Opener) Open(pid int) (*Dev, error) {
 		return nil, api.Errorf(api.ErrUnsupported, "open the container's /dev (%w): restart the container", err)
 	}
 	dev := &Dev{dir: dir.File, filesystem: dir.filesystem()}
-	id := inode{dev.filesystem, dir.stat.Ino}
+	id := view{pid, dev.filesystem, dir.stat.Ino}
 	if err := dev.classify(task, o.count(id, 0) > 0); err != nil {
 		dev.Close()
 		return nil, err

@@ -5,20 +5,24 @@ import "sync"
 // Opener opens the /dev of containers. Its zero value is ready to use.
 //
 // To tell that a /dev is the container's own takes two mount tables, which costs more than all other work on it.
-// So that is not done again for a folder that is open already: the handle keeps its numbers from going to another.
+// So that is not done again for a process and a folder that is open already: the handle keeps its numbers from going to another.
 type Opener struct {
 	mu   sync.Mutex
-	open map[inode]int
+	open map[view]int
 }
 
-type inode struct{ filesystem, number uint64 }
+// view is a folder as one process has it. To another, the same folder may be a stranger's.
+type view struct {
+	pid               int
+	filesystem, inode uint64
+}
 
 // count changes the number of handles of a /dev that is a container's own, and returns it.
-func (o *Opener) count(dev inode, change int) int {
+func (o *Opener) count(dev view, change int) int {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.open == nil {
-		o.open = map[inode]int{}
+		o.open = map[view]int{}
 	}
 	handles := o.open[dev] + change
 	if o.open[dev] = handles; handles == 0 {

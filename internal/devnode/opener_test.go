@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
+	"github.com/gpuhotplug/gpuhotplug/internal/thread"
 )
 
 func TestAnOpenDevVouchesForNothingElseAndOnlyWhileItIsOpen(t *testing.T) {
@@ -38,4 +39,23 @@ func TestAnOpenDevVouchesForNothingElseAndOnlyWhileItIsOpen(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAnOpenDevDoesNotVouchForAStrangerThatHasChrootedThere(t *testing.T) {
+	var opener Opener
+	p := testenv.StartPuppet(t, t.TempDir())
+	owners, err := opener.Open(p.PID)
+	testenv.Must(t, err)
+	defer owners.Close()
+	testenv.WantError(t, thread.Spare(func() error {
+		if err := unix.Chroot(p.Path("/")); err != nil {
+			return err
+		}
+		stranger, outcome := unix.Gettid(), make(chan error)
+		go func() { // on another thread, which has /proc
+			_, err := opener.Open(stranger)
+			outcome <- err
+		}()
+		return <-outcome
+	}), api.ErrUnsupported, "not a tmpfs of its own")
 }
