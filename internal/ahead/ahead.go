@@ -54,18 +54,15 @@ func (w *Work[T]) forget(key string, j *job[T]) {
 }
 
 // Take waits for what was last started under the key, and returns its result, to one caller only.
-// Where there is none, or it was no longer fresh at the time of the call, it returns that of otherwise.
+// Where there is none, or it is no longer fresh, it calls otherwise, beside whatever still runs.
 func (w *Work[T]) Take(key string, otherwise func() (T, error)) (T, error) {
 	w.mu.Lock()
 	j := w.jobs[key]
 	delete(w.jobs, key)
 	w.mu.Unlock()
-	if j == nil {
+	if j == nil || time.Since(j.started) > Fresh {
 		return otherwise()
 	}
-	stale := time.Since(j.started) > Fresh
-	if <-j.done; stale {
-		return otherwise()
-	}
+	<-j.done
 	return j.value, j.err
 }

@@ -32,7 +32,7 @@ func TestOnlyTheLatestFreshResultIsTakenAndOnlyOnce(t *testing.T) {
 
 		w.Start("a", after(3*Fresh, "stale"))
 		time.Sleep(2 * Fresh)
-		want("a", "anew", Fresh) // and never beside what still runs
+		want("a", "anew", 0)
 
 		w.Start("a", after(0, "unused"))
 		time.Sleep(2 * Fresh)

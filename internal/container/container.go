@@ -1,5 +1,5 @@
 // Package container reaches into running containers: their cgroup, their /dev and their processes.
-// It keeps no state, and confirms on every call that it is still dealing with the same container.
+// It remembers nothing for longer than an operation, and confirms on every call that it is still dealing with the same container.
 package container
 
 import (

@@ -17,12 +17,12 @@ import (
 
 // Files gives containers the libraries and tools of the host's driver.
 type Files struct {
-	host *Host
-	find func() (driverfiles.Set, error)
+	host  *Host
+	find  func() (driverfiles.Set, error)
+	turns turns
 	// These are by container ID.
-	supplied  ahead.Work[bool]
-	examined  ahead.Work[examination]
-	withdrawn ahead.Work[struct{}]
+	supplied ahead.Work[bool]
+	examined ahead.Work[examination]
 }
 
 // Files returns a Files that gives what find returns. An empty set turns it off.
@@ -31,15 +31,15 @@ func (h *Host) Files(find func() (driverfiles.Set, error)) *Files { return &File
 // Supply makes sure that the container has the files, and reports whether any was missing.
 // A container or a host that cannot have them is no failure: [Files.Advice] tells of it.
 func (f *Files) Supply(ref Ref) (changed bool, err error) {
-	return f.supplied.Take(ref.ID, func() (bool, error) { return f.supply(ref) })
+	return f.supplied.Take(ref.ID, func() (bool, error) { return f.turns.next(ref, f.supply)() })
 }
 
 // SupplyAhead starts what Supply and then Advice will wait for.
 func (f *Files) SupplyAhead(ref Ref) {
-	supplied := make(chan struct{})
+	supply, supplied := f.turns.next(ref, f.supply), make(chan struct{})
 	f.supplied.Start(ref.ID, func() (bool, error) {
 		defer close(supplied)
-		return f.supply(ref)
+		return supply()
 	})
 	f.examined.Start(ref.ID, func() (examination, error) {
 		<-supplied
@@ -65,25 +65,23 @@ func (f *Files) supply(ref Ref) (changed bool, err error) {
 	return changed, err
 }
 
-// Withdraw removes what Supply added, also under another setting. A container that has ended has nothing.
-func (f *Files) Withdraw(ref Ref) error {
-	_, err := f.withdrawn.Take(ref.ID, func() (struct{}, error) { return f.withdraw(ref) })
+// Withdraw starts to remove what Supply added, also under another setting. A container that has ended has nothing.
+func (f *Files) Withdraw(ref Ref) (wait func() error) {
+	_, _ = f.supplied.Take(ref.ID, func() (bool, error) { return false, nil }) // its result is about to be untrue
+	withdraw, outcome := f.turns.next(ref, f.withdraw), make(chan error, 1)
+	go func() {
+		_, err := withdraw()
+		outcome <- err
+	}()
+	return func() error { return <-outcome }
+}
+
+func (f *Files) withdraw(ref Ref) (bool, error) {
+	_, err := inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (bool, error) { return true, root.Withdraw(ctx) })
 	if errors.Is(err, ErrEnded) {
-		return nil
+		return false, nil
 	}
-	return err
-}
-
-// WithdrawAhead starts what Withdraw, which must follow, will wait for.
-func (f *Files) WithdrawAhead(ref Ref) {
-	f.withdrawn.Start(ref.ID, func() (struct{}, error) { return f.withdraw(ref) })
-}
-
-func (f *Files) withdraw(ref Ref) (struct{}, error) {
-	_, _ = f.supplied.Take(ref.ID, func() (bool, error) { return false, nil }) // or it could land afterwards
-	return inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (struct{}, error) {
-		return struct{}{}, root.Withdraw(ctx)
-	})
+	return true, err
 }
 
 // fileAdvice says why a new process would not get the driver's libraries.

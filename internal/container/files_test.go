@@ -60,7 +60,7 @@ func TestAdviceNamesWhatIsInTheWay(t *testing.T) {
 		p.init.Do("name", "py\x1bthon")
 		p.init.Do("map", "/lib/libcuda.so.580.1")
 		wantAdvice(t, p, off, api.WarnRestartCUDA, `py\x1bthon (PID`)
-		must(t, off.Withdraw(p.ref))
+		must(t, off.Withdraw(p.ref)())
 		if _, err := os.Lstat(p.init.Path("/.gpuhotplug")); !errors.Is(err, os.ErrNotExist) {
 			t.Errorf("the files outlast the setting: %v", err)
 		}
@@ -72,7 +72,7 @@ func TestAContainerThatHasEndedHasNoFiles(t *testing.T) {
 		p.init.End(syscall.SIGKILL)
 		_, err := files.Supply(p.ref)
 		testenv.WantError(t, err, ErrEnded, "")
-		must(t, files.Withdraw(p.ref))
+		must(t, files.Withdraw(p.ref)())
 	})
 }
 
@@ -108,7 +108,7 @@ func TestAHungMountFailsTheSupplyAndNothingElse(t *testing.T) {
 		must(t, p.MakeNodes(p.ref, gpuA.Nodes))
 
 		hangUp()
-		testenv.Eventually(t, "the call has returned", func() bool { return files.Withdraw(p.ref) == nil })
+		testenv.Eventually(t, "the call has returned", func() bool { return files.Withdraw(p.ref)() == nil })
 		if changed, err := files.Supply(p.ref); !changed || err != nil {
 			t.Errorf("got %v, %v once the mount has failed", changed, err)
 		}
@@ -121,18 +121,16 @@ func TestFilesThatAreSuppliedAheadArriveAndLeave(t *testing.T) {
 			_, err := os.Lstat(p.init.Path("/lib/libcuda.so.1"))
 			return err == nil
 		}
-		for round := range 50 {
+		for range 50 {
 			files.SupplyAhead(p.ref)
 			_, err := files.Supply(p.ref)
 			if advice := files.Advice(p.ref, nil); err != nil || !has() || len(advice) > 0 {
 				t.Fatalf("got %v and %v; the library is there: %v", err, advice, has())
 			}
-			must(t, files.Withdraw(p.ref))
+			must(t, files.Withdraw(p.ref)())
 
-			if files.SupplyAhead(p.ref); round%2 == 0 {
-				files.WithdrawAhead(p.ref)
-			}
-			must(t, files.Withdraw(p.ref))
+			files.SupplyAhead(p.ref)
+			must(t, files.Withdraw(p.ref)())
 			if files.Advice(p.ref, nil); has() { // which waits for the rest
 				t.Fatal("the files came after they were withdrawn")
 			}

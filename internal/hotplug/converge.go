@@ -102,8 +102,10 @@ func (p *pass) retire(ctx context.Context) error {
 }
 
 func (p *pass) finish(ctx context.Context) {
-	if grant := p.grantOf(p.target); len(p.mine()) == 0 && grant != nil && len(grant.Gifts) == 0 {
-		p.withdrawFiles() // those of an attach that got no GPU
+	// A slave pod that could not be adopted yet may stand for a GPU in use.
+	if grant := p.grantOf(p.target); len(p.mine()) == 0 && grant != nil && len(grant.Gifts) == 0 && p.unaccounted(ctx) == nil {
+		wait := p.withdrawFiles() // those of an attach that got no GPU
+		wait()
 		p.parts.Ledger.Jot(func(s *ledger.State) {
 			s.Grants = slices.DeleteFunc(s.Grants, func(g ledger.Grant) bool { return g.Target == p.target })
 		})

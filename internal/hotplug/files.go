@@ -50,12 +50,17 @@ func (p *pass) equip(ctx context.Context, list attachments) (changed bool, err e
 	return changed || supplied, err
 }
 
-// withdrawFiles must come before the grant is forgotten, so that a crash has it done again.
+// withdrawFiles must be waited for before the grant is forgotten, so that a crash has it done again.
 // The container controls its files, so a failure must not keep the GPU reserved.
-func (p *pass) withdrawFiles() {
-	if ref, known := p.ref(); known && !p.withdrawn {
-		p.withdrawn, p.note.supply = true, supply{}
-		if err := p.parts.Files.Withdraw(ref); err != nil {
+func (p *pass) withdrawFiles() (wait func()) {
+	ref, known := p.ref()
+	if !known || p.withdrawn {
+		return func() {}
+	}
+	p.withdrawn, p.note.supply = true, supply{}
+	outcome := p.parts.Files.Withdraw(ref)
+	return func() {
+		if err := outcome(); err != nil {
 			p.warn(api.WarnFilesLeft, "the driver's files stay in %v until it restarts: %v", p.target, err)
 		}
 	}

@@ -82,8 +82,7 @@ type Devices interface {
 type Files interface {
 	Supply(container.Ref) (changed bool, err error)
 	SupplyAhead(container.Ref)
-	Withdraw(container.Ref) error
-	WithdrawAhead(container.Ref)
+	Withdraw(container.Ref) (wait func() error)
 	Advice(ref container.Ref, uuids []string) []api.Warning
 }
 

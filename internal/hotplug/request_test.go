@@ -220,6 +220,17 @@ func TestADetachDoesNotSucceedPastAStraySlavePod(t *testing.T) {
 	}
 }
 
+func TestAContainerKeepsItsDriverFilesWhileItsLostRecordCannotBeRebuilt(t *testing.T) {
+	d := newDaemon(t)
+	c := d.createPod(pod{name: "nb"}).target("main")
+	d.attach(c, 1, false)
+	d.disk, d.down[driver] = nil, true
+	d.restart()
+	if d.look(); len(d.m.all()) > 0 || !d.running(c).filesWhole {
+		t.Fatalf("with the driver down: attachments %v, files %v", d.m.all(), d.running(c).filesWhole)
+	}
+}
+
 func TestAPrivilegedContainerGetsAWarningAndKeepsEverything(t *testing.T) {
 	d := newDaemon(t)
 	c := d.createPod(pod{name: "root", privileged: true}).target("main")

@@ -84,16 +84,17 @@ func (p *pass) release(ctx context.Context) error {
 }
 
 // releaseWithFiles deletes slave pods, and meanwhile takes the driver's files from a container that has no GPU left.
-func (p *pass) releaseWithFiles(ctx context.Context, slaves []string) error {
-	if ref, known := p.ref(); known && !p.withdrawn && !slices.ContainsFunc(p.mine(), claiming) {
-		p.parts.Files.WithdrawAhead(ref)
-		defer p.withdrawFiles()
+func (p *pass) releaseWithFiles(ctx context.Context, slaves []string) (err error) {
+	awaitFiles := func() {}
+	if !slices.ContainsFunc(p.mine(), claiming) {
+		awaitFiles = p.withdrawFiles()
 	}
-	if len(slaves) == 0 {
-		return nil
+	if len(slaves) > 0 {
+		progress.Report(ctx, "waiting for "+counted(len(slaves), "slave pod")+" to go")
+		err = p.parts.Pool.Release(ctx, slaves)
 	}
-	progress.Report(ctx, "waiting for "+counted(len(slaves), "slave pod")+" to go")
-	return p.parts.Pool.Release(ctx, slaves)
+	awaitFiles()
+	return err
 }
 
 func explain(reason ledger.Reason) string {

@@ -27,7 +27,12 @@ func (w *world) Supply(ref container.Ref) (changed bool, err error) {
 	})
 }
 
-func (w *world) Withdraw(ref container.Ref) error {
+// Withdraw acts only when it is waited for, which is the latest that the real one can.
+func (w *world) Withdraw(ref container.Ref) func() error {
+	return func() error { return w.withdraw(ref) }
+}
+
+func (w *world) withdraw(ref container.Ref) error {
 	err := w.call(kernel, func() error {
 		r := w.runOf(ref.ID)
 		r.files, r.filesWhole = false, false
@@ -54,5 +59,3 @@ func (w *world) checkFiles(r *run, mine attachments) {
 }
 
 func (w *world) SupplyAhead(ref container.Ref) { _, _ = w.Supply(ref) }
-
-func (w *world) WithdrawAhead(ref container.Ref) { _ = w.Withdraw(ref) }

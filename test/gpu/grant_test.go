@@ -71,6 +71,6 @@ func followGrant(t *testing.T, parent testenv.Cgroup) {
 	want("after the revoke", "failed: CUDA error", "/cuda-app")
 
 	must(t, host.RemoveNodes(ref, nodes))
-	must(t, files.Withdraw(ref))
+	must(t, files.Withdraw(ref)())
 	want("at last", "failed: libcuda.so.1", "/cuda-app")
 }
