@@ -24,8 +24,9 @@ FUZZ_TIME ?= 30s
 
 # Nearly all of the daemon's executable is resident. gRPC's tracing brings in text/template, which keeps the linker from
 # dropping any method: 5 MB. net/http's own HTTP/2 is a second copy, since client-go and gRPC bring theirs.
+# From Go 1.27 they do so only with http2legacy.
 build:
-	CGO_ENABLED=1 go build -tags grpcnotrace,nethttpomithttp2 -ldflags '$(LDFLAGS) -funcalign=16' -o bin/ ./cmd/gpuhotplugd
+	CGO_ENABLED=1 go build -tags grpcnotrace,nethttpomithttp2,http2legacy -ldflags '$(LDFLAGS) -funcalign=16' -o bin/ ./cmd/gpuhotplugd
 	CGO_ENABLED=0 go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/gpuhotplugctl
 
 packages: build $(NFPM)

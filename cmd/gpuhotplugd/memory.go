@@ -27,18 +27,32 @@ func limitThreads() {
 // Once the calls stop, the heap's spare pages go back to the kernel: a node may rest for hours.
 func newTrimmer() (busy func()) {
 	var mu sync.Mutex
+	var last time.Time // zero at rest
 	timer := time.AfterFunc(trimAfter, func() {
 		mu.Lock()
-		debug.SetGCPercent(restingGrowth)
-		mu.Unlock()
-		runtime.GC() // pools keep their buffers through one collection
-		debug.FreeOSMemory()
+		resting := time.Since(last) >= trimAfter
+		if resting {
+			last = time.Time{}
+			allowGrowth(restingGrowth)
+		}
+		if mu.Unlock(); resting {
+			runtime.GC() // pools keep their buffers through one collection
+			debug.FreeOSMemory()
+		}
 	})
 	return func() {
 		mu.Lock()
 		defer mu.Unlock()
-		if resting := !timer.Reset(trimAfter); resting {
-			debug.SetGCPercent(busyGrowth)
+		if last.IsZero() {
+			allowGrowth(busyGrowth)
 		}
+		last = time.Now()
+		timer.Reset(trimAfter)
+	}
+}
+
+func allowGrowth(percent int) {
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(percent)
 	}
 }

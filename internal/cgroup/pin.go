@@ -23,7 +23,7 @@ func (g Group) pinPath() string {
 // editPin gives a pinned program the same edit as the attached ones, since systemd attaches it anew on every reload.
 // It goes by the pin's own code, so it also mends a pin that a crash left behind the cgroup.
 func (g Group) editPin(allow, deny []device.Number) error {
-	if g.h.Pins == "" || !strings.HasSuffix(g.Path, ".scope") {
+	if g.h.Pins == "" || !g.isScope() {
 		return nil
 	}
 	handle, err := ebpf.LoadPinnedProgram(g.pinPath(), nil)

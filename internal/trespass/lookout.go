@@ -49,9 +49,9 @@ type sighting struct {
 	// minors are those of the GPUs that it could open.
 	minors []int
 
-	// described says that the next two have been read from its pod.
-	described, agent bool
-	requested        int
+	// described says that agent and requested have been read from its pod, and asked that this was tried.
+	asked, described, agent bool
+	requested               int
 }
 
 func (s sighting) reached(gpu device.GPU) bool {
@@ -82,7 +82,7 @@ type depth int
 
 const (
 	everyFilter depth = 1 << iota
-	// pods are those of containers that can open a GPU. Each is asked for once.
+	// pods are those of containers that can open a GPU. One that could not be read is asked for again only with everyFilter.
 	pods
 
 	atRest     = everyFilter // which asks nothing of the API server
@@ -103,7 +103,7 @@ func (l *Lookout) look(ctx context.Context, reads depth) ([]sighting, error) {
 	for i, id := range ids {
 		s, known := before[id]
 		sight := !known || reads&everyFilter != 0
-		if seen[i] = s; !sight && !s.wantsPod() || running[id].Namespace == kube.SlaveNamespace {
+		if seen[i] = s; !sight && !s.wantsPod(reads) || running[id].Namespace == kube.SlaveNamespace {
 			continue
 		}
 		looking.Go(func() (err error) {
@@ -112,7 +112,7 @@ func (l *Lookout) look(ctx context.Context, reads depth) ([]sighting, error) {
 					return fmt.Errorf("container %v: %w", running[id], err)
 				}
 			}
-			if reads&pods != 0 && seen[i].wantsPod() {
+			if seen[i].wantsPod(reads) {
 				l.describe(ctx, &seen[i])
 			}
 			return nil
@@ -163,10 +163,13 @@ func (l *Lookout) sight(ctx context.Context, id string, t target.Target, s sight
 	return s, err
 }
 
-func (s sighting) wantsPod() bool { return len(s.minors) > 0 && !s.described }
+func (s sighting) wantsPod(reads depth) bool {
+	return reads&pods != 0 && len(s.minors) > 0 && !s.described && (!s.asked || reads&everyFilter != 0)
+}
 
 // describe may fail: without its pod a container is judged all the same, as a tenant's.
 func (l *Lookout) describe(ctx context.Context, s *sighting) {
+	s.asked = true
 	if pod, _ := l.parts.Cluster.WholePod(ctx, s.target.Namespace, s.target.Pod); pod != nil {
 		s.described, s.agent, s.requested = true, isAgent(pod), gpusRequested(pod, s.target.Container)
 	}

@@ -19,7 +19,8 @@ const warnLimit = 3 * time.Second
 
 // Warner starts to look at the containers, so that an attach can run meanwhile. warn then names those that are using
 // the GPUs of new attachments without having been given them. It leaves node agents out.
-// Unless some other container can open one of the GPUs, all this costs one call to the runtime.
+// Unless some other container can open one of the GPUs, a quick attach pays one call to the runtime for this,
+// and the first one after a container has got a GPU also one for its pod.
 func (l *Lookout) Warner() (warn func(attached []api.Attachment) []api.Warning) {
 	var early ahead.Work[[]sighting]
 	early.Start("", func() ([]sighting, error) {
