@@ -34,10 +34,11 @@ func (b *bench) atRest() {
 	before := b.cpuTime(daemonCgroup)
 	own, _ := b.requestsDuring(func() { time.Sleep(window) })
 	share, resident := 100*float64(b.cpuTime(daemonCgroup)-before)/float64(window), b.residentMiB(daemon)
+	anonymous := b.number(b.read(daemon+"/status"), "RssAnon:") / 1024
 	maps.DeleteFunc(own, func(kind string, _ int) bool { return strings.HasPrefix(kind, "watch ") })
 
 	name := fmt.Sprintf("at rest with %d GPUs for %v: ", many, window)
-	b.note(row{measure: name + "resident", figure: fmt.Sprintf("%.1f MiB", resident), target: "at most 30 MiB", met: resident <= 30})
+	b.note(row{measure: name + "resident", figure: fmt.Sprintf("%.1f MiB, of which %.1f are files", resident, resident-anonymous), target: "at most 30 MiB", met: resident <= 30})
 	b.note(row{measure: name + "CPU", figure: fmt.Sprintf("%.3f%% of a core", share), target: "under 0.1%", met: share < 0.1})
 	b.note(row{measure: name + "API requests but watches", figure: own.String(), target: "none", met: len(own) == 0})
 }
@@ -99,12 +100,18 @@ func (b *bench) gauges(c testnode.Container) []gauge {
 	descriptors, err := os.ReadDir(daemon + "/fd")
 	b.must(err)
 	mounts := b.read(daemon+"/mountinfo") + b.read(b.Path(fmt.Sprintf("/proc/%d/mountinfo", c.PID)))
-	metrics := b.scrape()
+	resident, metrics := b.residentMiB(daemon), b.scrape()
+	// A scrape has goroutines of its own, which come and go while they are counted. Leaked ones are in every count.
+	goroutines := b.number(metrics, "go_goroutines")
+	for range 30 {
+		time.Sleep(100 * time.Millisecond)
+		goroutines = min(goroutines, b.number(b.scrape(), "go_goroutines"))
+	}
 	return []gauge{
-		{"resident KiB", 1024 * b.residentMiB(daemon), 1.1},
+		{"resident KiB", 1024 * resident, 1.1},
 		{"heap goal in KiB", b.number(metrics, "go_memstats_next_gc_bytes") / 1024, 1.1},
 		{"descriptors", float64(len(descriptors)), 1},
-		{"goroutines", b.number(metrics, "go_goroutines"), 1},
+		{"goroutines", goroutines, 1},
 		{"eBPF programs of the machine", float64(b.programs()), 1},
 		{"mounts of the daemon and the container", float64(strings.Count(mounts, "\n")), 1},
 		{"bytes of the ledger", float64(len(b.read(b.Path("/var/lib/gpuhotplug/ledger.json")))), 1.1},
