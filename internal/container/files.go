@@ -31,15 +31,15 @@ func (h *Host) Files(find func() (driverfiles.Set, error)) *Files { return &File
 // Supply makes sure that the container has the files, and reports whether any was missing.
 // A container or a host that cannot have them is no failure: [Files.Advice] tells of it.
 func (f *Files) Supply(ref Ref) (changed bool, err error) {
-	return f.supplied.Take(ref.ID, func() (bool, error) { return f.turns.next(ref, f.supply)() })
+	return f.supplied.Take(ref.ID, func() (bool, error) { return f.supply(ref, f.turns.next(ref)) })
 }
 
 // SupplyAhead starts what Supply and then Advice will wait for.
 func (f *Files) SupplyAhead(ref Ref) {
-	supply, supplied := f.turns.next(ref, f.supply), make(chan struct{})
+	inTurn, supplied := f.turns.next(ref), make(chan struct{})
 	f.supplied.Start(ref.ID, func() (bool, error) {
 		defer close(supplied)
-		return supply()
+		return f.supply(ref, inTurn)
 	})
 	f.examined.Start(ref.ID, func() (examination, error) {
 		<-supplied
@@ -47,41 +47,42 @@ func (f *Files) SupplyAhead(ref Ref) {
 	})
 }
 
-func (f *Files) supply(ref Ref) (changed bool, err error) {
-	changed, err = inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (bool, error) {
-		set, _ := f.find() // without a set, a container keeps what it has
-		if len(set.Files) == 0 {
-			return false, nil
-		}
-		changed, err := root.Supply(ctx, set)
-		if _, passedOver := errors.AsType[rootfs.Obstacle](err); passedOver {
-			return false, nil
-		} else if err != nil {
-			err = api.Errorf(api.ErrUnsupported, "give the container the driver's files: %w: retry once its root filesystem has room and is left alone, "+
-				"or set driver_files = \"none\"", err)
-		}
-		return changed, err
-	})
+func (f *Files) supply(ref Ref, inTurn turn) (changed bool, err error) {
+	inTurn(func() { changed, err = inRoot(f.host, ref, "files", f.supplyTo) })
+	return changed, err
+}
+
+func (f *Files) supplyTo(ctx context.Context, root *rootfs.Root) (bool, error) {
+	set, _ := f.find() // without a set, a container keeps what it has
+	if len(set.Files) == 0 {
+		return false, nil
+	}
+	changed, err := root.Supply(ctx, set)
+	if _, passedOver := errors.AsType[rootfs.Obstacle](err); passedOver {
+		return false, nil
+	} else if err != nil {
+		err = api.Errorf(api.ErrUnsupported, "give the container the driver's files: %w: retry once its root filesystem has room and is left alone, "+
+			"or set driver_files = \"none\"", err)
+	}
 	return changed, err
 }
 
 // Withdraw starts to remove what Supply added, also under another setting. A container that has ended has nothing.
 func (f *Files) Withdraw(ref Ref) (wait func() error) {
 	_, _ = f.supplied.Take(ref.ID, func() (bool, error) { return false, nil }) // its result is about to be untrue
-	withdraw, outcome := f.turns.next(ref, f.withdraw), make(chan error, 1)
-	go func() {
-		_, err := withdraw()
-		outcome <- err
-	}()
+	inTurn, outcome := f.turns.next(ref), make(chan error, 1)
+	go inTurn(func() { outcome <- f.withdraw(ref) })
 	return func() error { return <-outcome }
 }
 
-func (f *Files) withdraw(ref Ref) (bool, error) {
-	_, err := inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (bool, error) { return true, root.Withdraw(ctx) })
+func (f *Files) withdraw(ref Ref) error {
+	_, err := inRoot(f.host, ref, "files", func(ctx context.Context, root *rootfs.Root) (struct{}, error) {
+		return struct{}{}, root.Withdraw(ctx)
+	})
 	if errors.Is(err, ErrEnded) {
-		return false, nil
+		return nil
 	}
-	return true, err
+	return err
 }
 
 // fileAdvice says why a new process would not get the driver's libraries.

@@ -8,16 +8,19 @@ type turns struct {
 	last sync.Map
 }
 
-// next takes a place in line at once. The function that it returns, which must be called, waits for that turn and runs change.
-func (t *turns) next(ref Ref, change func(Ref) (bool, error)) func() (bool, error) {
+// turn waits until the changes before it are over, and runs change. It must be called, once.
+type turn func(change func())
+
+// next takes a place in line at once.
+func (t *turns) next(ref Ref) turn {
 	over := make(chan struct{})
 	before, busy := t.last.Swap(ref.ID, over)
-	return func() (bool, error) {
+	return func(change func()) {
 		defer close(over)
 		defer t.last.CompareAndDelete(ref.ID, over)
 		if busy {
 			<-before.(chan struct{})
 		}
-		return change(ref)
+		change()
 	}
 }

@@ -9,18 +9,14 @@ import (
 func TestChangesRunInTheOrderOfTheirTurnsAndOtherContainersDoNotWait(t *testing.T) {
 	var line turns
 	var order []int
-	var changes []func() (bool, error)
-	for i := range 5 {
-		changes = append(changes, line.next(Ref{ID: "a"}, func(Ref) (bool, error) {
-			order = append(order, i)
-			return true, nil
-		}))
+	var places []turn
+	for range 5 {
+		places = append(places, line.next(Ref{ID: "a"}))
 	}
-	_, err := line.next(Ref{ID: "b"}, func(Ref) (bool, error) { return true, nil })()
-	must(t, err)
+	line.next(Ref{ID: "b"})(func() {})
 	var running sync.WaitGroup
-	for _, change := range slices.Backward(changes) {
-		running.Go(func() { _, _ = change() })
+	for i, inTurn := range slices.Backward(places) {
+		running.Go(func() { inTurn(func() { order = append(order, i) }) })
 	}
 	if running.Wait(); !slices.Equal(order, []int{0, 1, 2, 3, 4}) {
 		t.Errorf("they ran in the order %v", order)
