@@ -25,7 +25,7 @@ func (g Group) checkPrograms() error {
 			if len(toEdit) == 0 {
 				return nil
 			}
-			return probe(cgroup, toEdit...)
+			return probe(cgroup, toEdit)
 		})
 		if err != nil {
 			return level.explainMiss(err)
@@ -45,7 +45,7 @@ func (g Group) checkPrograms() error {
 
 // probe tries out, on a program that it never attaches, that the kernel shows a prefix as it was loaded and
 // that it would replace the given programs of the cgroup.
-func probe(cgroup int, programs ...attachedProgram) error {
+func probe(cgroup int, programs []attachedProgram) error {
 	code := slices.Concat(prefix([]device.Number{anyGPU()}), newProgram(asm.Instructions{asm.Mov.Imm(asm.R0, 1), asm.Return()}))
 	handle, err := code.load("gpuhotplug")
 	if err != nil {
