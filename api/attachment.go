@@ -30,6 +30,8 @@ type Attachment struct {
 	IdlePolicy IdlePolicy `json:"idlePolicy,omitempty"`
 	// Kept says that the container has run `gpu attach`. Any other GPU with [SourcePod] is returned once it is unused.
 	Kept bool `json:"kept,omitempty"`
+	// Labels are those of the pod's labels that the daemon's settings choose, as they were when the GPU was requested.
+	Labels Labels `json:"labels,omitzero"`
 }
 
 // The ways to request a GPU.

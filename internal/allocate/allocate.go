@@ -149,7 +149,7 @@ func (t *Ticket) setState(s state) {
 
 func (t *Ticket) newAttachments() (list ledger.Attachments) {
 	req := t.request
-	template := ledger.Attachment{Node: req.Node, Target: req.Target, Request: req.ID, Resource: t.entry.Resource, Terms: req.Terms}
+	template := ledger.Attachment{Node: req.Pod.Node, Target: req.Target, Request: req.ID, Resource: t.entry.Resource, Terms: req.Terms, Labels: req.Pod.Labels}
 	if req.Gang {
 		template.Gang = ledger.NewID()
 	}
@@ -164,7 +164,7 @@ func (t *Ticket) newAttachments() (list ledger.Attachments) {
 }
 
 func (t *Ticket) reserveRequest(list ledger.Attachments, p plan) reserve.Request {
-	req := reserve.Request{Claim: claimFor(list[0], t.request.Grace), Free: p.free, Selective: len(p.avoid) > 0}
+	req := reserve.Request{Claim: claimFor(list[0], t.request.Pod.Grace), Free: p.free, Selective: len(p.avoid) > 0}
 	for _, a := range list {
 		req.Wants = append(req.Wants, func(id string) bool {
 			// The ledger is read again, since another attachment's slave pod can be lost at any moment.

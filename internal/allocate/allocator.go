@@ -48,8 +48,10 @@ type Dependencies struct {
 	Pool     Pool
 	Pods     reserve.PodChecker
 	Driver   Driver
-	Uptime   func() ledger.Uptime
-	Log      *slog.Logger
+	// Waited is told of each request that leaves the queue after it had to wait. It must not block.
+	Waited func(source string, outcome error, waited time.Duration)
+	Uptime func() ledger.Uptime
+	Log    *slog.Logger
 }
 
 // Allocator has the node's queue of requests for GPUs.

@@ -20,9 +20,7 @@ type Request struct {
 	// ID and Digest go into the request's receipt.
 	ID, Digest string
 	Target     target.Target
-	// Node is the name of this node, and Grace the termination grace period of the target's pod.
-	Node  string
-	Grace time.Duration
+	Pod        target.Pod
 
 	// GPUs has the selectors of particular GPUs. If it is nil, Count says how many of any are wanted.
 	GPUs  []string
@@ -35,9 +33,10 @@ type Request struct {
 	Gang     bool
 	Terms    target.Terms
 
-	// Wait is how long after Arrived the request gives up. A request from an annotation waits for ever.
+	// Wait is how long after Arrived the request gives up, unless it waits Forever.
 	Arrived ledger.Uptime
 	Wait    time.Duration
+	Forever bool
 	// NamespaceLimit, Patience and Current are those of a [target.AnnotationRequest].
 	NamespaceLimit int
 	Patience       time.Duration
@@ -47,7 +46,7 @@ type Request struct {
 }
 
 // Waits reports whether the request waits in the queue if it cannot be served at once.
-func (r Request) Waits() bool { return r.Wait > 0 || r.Terms.Annotated }
+func (r Request) Waits() bool { return r.Wait > 0 || r.Forever }
 
 // Ticket is a request's place in the queue. One goroutine uses it.
 type Ticket struct {
@@ -83,7 +82,7 @@ func (a *Allocator) newTicket(req Request) *Ticket {
 
 // Enqueue gives a request a place in the queue, or back the one that it had before a restart of the daemon.
 // The ticket's methods take the returned context, which also ends at the request's deadline. The caller must call leave.
-func (a *Allocator) Enqueue(parent context.Context, req Request) (_ context.Context, _ *Ticket, leave func(), err error) {
+func (a *Allocator) Enqueue(parent context.Context, req Request) (_ context.Context, _ *Ticket, leave func(outcome error), err error) {
 	t := a.newTicket(req)
 	if place, stored := a.storedPlace(req.ID); stored {
 		t.entry.Since, t.entry.Resource, t.entry.state = place.Since, place.Resource, waiting
@@ -101,7 +100,10 @@ func (a *Allocator) Enqueue(parent context.Context, req Request) (_ context.Cont
 	ctx, cancel := context.WithCancelCause(parent)
 	ctx, stopTimer := t.withTimeout(ctx)
 	t.entry.cancel = cancel
-	leave = func() {
+	leave = func(outcome error) {
+		if t.entry.reason != "" {
+			a.deps.Waited(req.Terms.Source(), outcome, time.Duration(a.deps.Uptime()-t.entry.Since))
+		}
 		stopTimer()
 		cancel(nil)
 		a.queue.remove(func(e entry) bool { return e.Request == req.ID })
@@ -117,7 +119,7 @@ func (a *Allocator) Enqueue(parent context.Context, req Request) (_ context.Cont
 		return t.entry, nil
 	})
 	if err != nil {
-		leave()
+		leave(err)
 	}
 	return ctx, t, leave, err
 }

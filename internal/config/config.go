@@ -35,6 +35,7 @@ type Config struct {
 
 	SelfService SelfService
 	OnDemand    OnDemand
+	Chargeback  Chargeback
 	// DriverFiles are the groups that every container gets, and DriverCapabilities are the groups that a container can request.
 	DriverFiles, DriverCapabilities driverfiles.Groups
 
@@ -58,7 +59,17 @@ type SlavePod struct {
 	SchedulerName string
 	// Image is empty for the node's sandbox image.
 	Image string
+	// Priority is [PriorityFixed] or [PriorityTarget].
+	Priority string
 }
+
+// The priorities that a slave pod can have.
+const (
+	// PriorityFixed is the PriorityClass gpuhotplug, which neither preempts nor is preempted.
+	PriorityFixed = "fixed"
+	// PriorityTarget is the priority and the preemption policy of the pod that gets the GPU.
+	PriorityTarget = "target"
+)
 
 func defaults() Config {
 	return Config{
@@ -66,7 +77,7 @@ func defaults() Config {
 		StateDir:   "/var/lib/gpuhotplug",
 		Kubeconfig: "/etc/gpuhotplug/kubeconfig",
 		LogLevel:   slog.LevelInfo,
-		SlavePod:   SlavePod{CPU: resource.MustParse("50m"), Memory: resource.MustParse("32Mi"), SchedulerName: "default-scheduler"},
+		SlavePod:   SlavePod{CPU: resource.MustParse("50m"), Memory: resource.MustParse("32Mi"), SchedulerName: "default-scheduler", Priority: PriorityFixed},
 
 		SelfService:        selfServiceDefaults(),
 		OnDemand:           onDemandDefaults(),

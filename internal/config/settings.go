@@ -45,7 +45,8 @@ func (c *Config) settings() []setting {
 		{"slave_pod.memory", c.SlavePod.Memory.String(), memory(&c.SlavePod.Memory), "memory `quantity` of each slave pod, from 16Mi to 16Gi"},
 		{"slave_pod.scheduler_name", c.SlavePod.SchedulerName, schedulerName(&c.SlavePod.SchedulerName), "`name` of the scheduler that places slave pods"},
 		{"slave_pod.image", c.SlavePod.Image, image(&c.SlavePod.Image), "`image` of slave pods (default: the node's sandbox image)"},
-	}, slices.Concat(c.SelfService.settings(), c.OnDemand.settings())...)
+		{"slave_pod.priority", c.SlavePod.Priority, priority(&c.SlavePod.Priority), "`priority` of slave pods: fixed, or target for that of the pod that gets the GPU"},
+	}, slices.Concat(c.SelfService.settings(), c.OnDemand.settings(), c.Chargeback.settings())...)
 }
 
 // optional also accepts an empty text, which leaves the setting unset.
@@ -145,6 +146,15 @@ func image(dst *string) setter {
 			return fmt.Errorf(`%.80q is not an image's name: write it like "registry.example/pause:3.10"`, text)
 		}
 		*dst = text
+		return nil
+	}
+}
+
+func priority(dst *string) setter {
+	return func(text string) error {
+		if *dst = strings.ToLower(text); *dst != PriorityFixed && *dst != PriorityTarget {
+			return fmt.Errorf("%.80q is not a priority of slave pods: use %q or %q", text, PriorityFixed, PriorityTarget)
+		}
 		return nil
 	}
 }

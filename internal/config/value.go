@@ -11,7 +11,7 @@ import (
 // kind returns the setting's type in the file. A string is accepted for every setting.
 func (s setting) kind() unstable.Kind {
 	switch s.key {
-	case namespacesKey:
+	case namespacesKey, labelsKey:
 		return unstable.Array
 	case podCapKey, namespaceCapKey, oversubscriptionKey:
 		return unstable.Integer

@@ -8,6 +8,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -108,17 +109,23 @@ func newNode(env environment, observers *observers) (*node, error) {
 	finder := driverfiles.NewLiveFinder(env.driver, func() driverfiles.Settings { return env.config.Get().DriverFileSettings() })
 	podDir := onDemandDir(cfg)
 	files := host.Files(finder.Find).WithOnDemand(podDir.Command(), podDir.Wrapper())
-	pods := reserve.PodChecker{Cluster: n.cluster, Runtime: n.runtime}
+	describer := podDescriber{n.cluster, env.config}
+	pods := reserve.PodChecker{Cluster: describer, Runtime: n.runtime}
+	waited := func(string, error, time.Duration) {}
+	if observers != nil {
+		waited = observers.metrics.Waited
+	}
 
 	n.allocator = allocate.New(allocate.Dependencies{
-		Ledger: n.ledger, Reserver: reserve.DevicePlugin{Slaves: n.pool}, Pool: n.pool, Pods: pods, Driver: env.driver, Uptime: uptime, Log: log,
+		Ledger: n.ledger, Reserver: reserve.DevicePlugin{Slaves: n.pool}, Pool: n.pool, Pods: pods, Driver: env.driver,
+		Waited: waited, Uptime: uptime, Log: log,
 	})
 	n.reconciler = reconcile.New(reconcile.Dependencies{
 		Ledger: n.ledger, Pods: pods, Runtime: n.runtime, Slaves: n.pool, Driver: env.driver, Devices: host, Processes: host, Files: files,
 		IsReserving: n.allocator.IsReserving, Events: events, Uptime: uptime, Log: log,
 	})
 	n.manager = hotplug.New(hotplug.Dependencies{
-		Ledger: n.ledger, Allocator: n.allocator, Reconciler: n.reconciler, Cluster: n.cluster, Driver: env.driver, Events: events, Uptime: uptime,
+		Ledger: n.ledger, Allocator: n.allocator, Reconciler: n.reconciler, Cluster: describer, Driver: env.driver, Events: events, Uptime: uptime,
 	})
 	n.nri = nri.New(n.paths.CRISocket, restorer{n.reconciler, n.runtime, host, files}, log)
 	n.auditor = accessaudit.New(accessaudit.Parts{

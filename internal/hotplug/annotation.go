@@ -2,6 +2,7 @@ package hotplug
 
 import (
 	"context"
+	"errors"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/allocate"
@@ -10,7 +11,7 @@ import (
 )
 
 // ServeAnnotation does what an unforced scale does, once for each count and request ID of a pod's annotations. It waits in the queue
-// until ctx ends. It counts all of the container's hot-plugged GPUs, but detaches only those that the annotation asked for.
+// until ctx ends, or for req.Wait. It counts all of the container's hot-plugged GPUs, but detaches only those that the annotation asked for.
 // The result has the attachments that it added, removed or renewed.
 func (m *Manager) ServeAnnotation(ctx context.Context, req target.AnnotationRequest) (api.Result, error) {
 	pod := req.Target.WholePod()
@@ -47,14 +48,21 @@ func (m *Manager) ServeAnnotation(ctx context.Context, req target.AnnotationRequ
 		}
 	}
 	want.ID, want.Terms, want.Total, want.NamespaceLimit, want.Patience = record.Request, req.Terms, req.Count, req.NamespaceLimit, req.Patience
-	want.Current = req.Current
+	if want.Current, want.Forever = req.Current, req.Wait == nil; req.Wait != nil {
+		want.Wait = *req.Wait
+	}
 	want.Missing = func(all ledger.Attachments) int { return min(req.Count-len(counted(all, want.Target, "")), record.Due) }
+	served := ledger.AnnotationRequest{Pod: pod, Count: req.Count, RequestID: req.RequestID}
 	result, err := m.scaleAnnotated(ctx, want)
 	if err != nil {
+		// Whoever set a limit to the wait has been told of the failure, and must not get the GPUs later. A surplus is still returned.
+		if req.Wait != nil && record.Due > 0 && ctx.Err() == nil {
+			err = errors.Join(err, m.recordAnnotation(served))
+		}
 		return api.Result{}, err
 	}
 	result.Attachments = append(result.Attachments, m.answer(m.current(renewed), nil).Attachments...)
-	return result, m.recordAnnotation(ledger.AnnotationRequest{Pod: pod, Count: req.Count, RequestID: req.RequestID})
+	return result, m.recordAnnotation(served)
 }
 
 // acceptAnnotation records a changed annotation. A new request ID also renews the GPUs that were attached for the annotation.

@@ -66,7 +66,7 @@ func (m *Manager) newRequest(ctx context.Context, r request, req api.AttachReque
 	ctx, cancel := withWait(ctx, req.Wait)
 	defer cancel()
 	t, pod, err := m.resolve(ctx, target.Target{Namespace: req.Namespace, Pod: req.Pod, PodUID: req.PodUID, Container: req.Container})
-	want.Target, want.Node, want.Grace = t, pod.Node, pod.Grace
+	want.Target, want.Pod = t, pod
 	return want, err
 }
 
@@ -91,7 +91,7 @@ func (m *Manager) attach(ctx context.Context, want allocate.Request) (result api
 	if err != nil {
 		return result, err
 	}
-	defer leave()
+	defer func() { leave(err) }()
 	if !want.Waits() {
 		return m.tryAttach(ctx, want, ticket)
 	}

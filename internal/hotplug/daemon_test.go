@@ -48,6 +48,7 @@ func (d *daemon) restart() {
 	pods := reserve.PodChecker{Cluster: w, Runtime: worldRuntime{w}}
 	d.allocator = allocate.New(allocate.Dependencies{
 		Ledger: l, Reserver: reserve.DevicePlugin{Slaves: w}, Pool: worldPool{w}, Pods: pods, Driver: w, Uptime: uptime, Log: log,
+		Waited: func(string, error, time.Duration) {},
 	})
 	d.reconciler = reconcile.New(reconcile.Dependencies{
 		Ledger: l, Pods: pods, Runtime: worldRuntime{w}, Slaves: w, Driver: w, Devices: worldDevices{w}, Processes: w, Files: w,

@@ -29,11 +29,11 @@ func (m *Manager) Move(ctx context.Context, req api.MoveRequest) (api.Result, er
 	if receipt, ok := m.receipt(r.id); ok {
 		return m.finishMove(ctx, r, receipt.Attachments)
 	}
-	sources, to, err := m.chooseMove(ctx, detachParams(req), req.To)
+	sources, to, pod, err := m.chooseMove(ctx, detachParams(req), req.To)
 	if err != nil {
 		return api.Result{}, err
 	}
-	destinations, err := m.recordMove(r, sources, to, killGrace(req.Force, req.Grace))
+	destinations, err := m.recordMove(r, sources, to, pod, killGrace(req.Force, req.Grace))
 	if err != nil {
 		return api.Result{}, err
 	}
@@ -50,23 +50,23 @@ func detachParams(req api.MoveRequest) api.DetachRequest {
 }
 
 // chooseMove finds both ends, and checks that the GPUs have somewhere to go before any is revoked.
-func (m *Manager) chooseMove(ctx context.Context, from api.DetachRequest, ref api.ContainerRef) (sources ledger.Attachments, to target.Target, err error) {
-	if to, _, err = m.resolve(ctx, target.Target{Namespace: ref.Namespace, Pod: ref.Pod, PodUID: ref.PodUID, Container: ref.Container}); err != nil {
-		return nil, to, err
+func (m *Manager) chooseMove(ctx context.Context, from api.DetachRequest, ref api.ContainerRef) (sources ledger.Attachments, to target.Target, pod target.Pod, err error) {
+	if to, pod, err = m.resolve(ctx, target.Target{Namespace: ref.Namespace, Pod: ref.Pod, PodUID: ref.PodUID, Container: ref.Container}); err != nil {
+		return nil, to, pod, err
 	}
 	targets, err := m.matchingTargets(ctx, from)
 	if err != nil {
-		return nil, to, err
+		return nil, to, pod, err
 	}
 	if targets = slices.DeleteFunc(targets, func(t target.Target) bool { return t == to }); len(targets) == 0 && from.Namespace == to.Namespace && from.Pod == to.Pod {
-		return nil, to, invalid("no other container of the pod has a GPU to move to %v: name two different containers", to)
+		return nil, to, pod, invalid("no other container of the pod has a GPU to move to %v: name two different containers", to)
 	}
 	if _, _, err := m.deps.Reconciler.Check(ctx, to, nil); err != nil {
-		return nil, to, err
+		return nil, to, pod, err
 	}
 	for _, t := range append(slices.Clone(targets), to) {
 		if err := m.finishPendingAttaches(ctx, t); err != nil {
-			return nil, to, err
+			return nil, to, pod, err
 		}
 	}
 	switch sources, err = choose(from, m.attachments().Of(targets...).In(ledger.Attached)); {
@@ -76,11 +76,11 @@ func (m *Manager) chooseMove(ctx context.Context, from api.DetachRequest, ref ap
 	case !sources.All(ledger.Attachment.IsReserved):
 		err = api.Errorf(api.ErrUnavailable, "one of %v has lost its slave pod: retry once it is reserved again", sources)
 	}
-	return sources, to, err
+	return sources, to, pod, err
 }
 
 // recordMove writes the move to the ledger and returns its destinations, unless a GPU has a holder that will not be killed.
-func (m *Manager) recordMove(r request, sources ledger.Attachments, to target.Target, force *api.Duration) (ledger.Attachments, error) {
+func (m *Manager) recordMove(r request, sources ledger.Attachments, to target.Target, pod target.Pod, force *api.Duration) (ledger.Attachments, error) {
 	holders, err := m.deps.Reconciler.Holders(sources)
 	if err != nil {
 		return nil, err
@@ -95,7 +95,7 @@ func (m *Manager) recordMove(r request, sources ledger.Attachments, to target.Ta
 	destinations := slices.Clone(sources)
 	for i := range destinations {
 		a := &destinations[i]
-		a.From, a.ID, a.Request, a.Target = a.ID, ledger.NewID(), r.id, to
+		a.From, a.ID, a.Request, a.Target, a.Labels = a.ID, ledger.NewID(), r.id, to, pod.Labels
 		a.SlavePod, a.AttachedAt, a.Waiting = "", time.Time{}, ""
 	}
 	return destinations, m.deps.Ledger.Commit(func(s *ledger.State) error {

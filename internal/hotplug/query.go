@@ -89,6 +89,7 @@ func (m *Manager) describe(a ledger.Attachment) api.Attachment {
 		Namespace: a.Target.Namespace, Pod: a.Target.Pod, PodUID: a.Target.PodUID, Container: a.Target.Container,
 		Gang: a.Gang, GPU: a.GPU.GPU, SlavePod: a.SlavePod, AttachedAt: a.AttachedAt,
 		ExpiresAt: m.expiresAt(a.Lease), Idle: a.Terms.Idle, IdlePolicy: a.Terms.IdlePolicy, Kept: a.Terms.Kept, Reason: string(a.Revocation.Reason),
+		Labels: a.Labels,
 	}
 }
 

@@ -13,6 +13,8 @@ const (
 	ChartAccount = "gpuhotplugd"
 	// PriorityClass keeps slave pods from being preempted, and from preempting.
 	PriorityClass = "gpuhotplug"
+	// SystemClassPrefix starts the names of the PriorityClasses that Kubernetes keeps for itself.
+	SystemClassPrefix = "system-"
 	// SlavePolicy restricts the spec of slave pods, and lets each node touch only its own slave pods.
 	SlavePolicy = "gpuhotplug-slave-pods"
 	// PriorityPolicy keeps all other pods from using [PriorityClass].

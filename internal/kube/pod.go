@@ -3,6 +3,7 @@ package kube
 import (
 	"context"
 	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -84,4 +85,18 @@ func exitedForGood(containers []corev1.Container, statuses []corev1.ContainerSta
 		}
 	}
 	return names
+}
+
+// PriorityOf returns the priority that a pod has, as far as a slave pod may have it too.
+// The system's classes are left to the system: GKE refuses them in other namespaces.
+func PriorityOf(pod *corev1.Pod) target.Priority {
+	spec := pod.Spec
+	if spec.PriorityClassName == PriorityClass || strings.HasPrefix(spec.PriorityClassName, SystemClassPrefix) {
+		return target.Priority{}
+	}
+	priority := target.Priority{OfPod: true, Class: spec.PriorityClassName, Preempts: spec.PreemptionPolicy == nil || *spec.PreemptionPolicy != corev1.PreemptNever}
+	if spec.Priority != nil {
+		priority.Value = *spec.Priority
+	}
+	return priority
 }

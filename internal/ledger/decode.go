@@ -31,7 +31,7 @@ func decode(text []byte) (State, error) {
 	if err := decoder.Decode(&state); err != nil {
 		return State{}, err
 	}
-	if state.Version == 1 { // Format 2 only adds fields.
+	if state.Version >= 1 { // Each later format only adds fields.
 		state.Version = Version
 	}
 	// Go can parse timestamps that it cannot encode. With one of those, no later change could be saved.

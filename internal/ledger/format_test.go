@@ -44,14 +44,16 @@ func TestTheCurrentFormatIsWrittenBackTheSame(t *testing.T) {
 	}
 }
 
-func TestALedgerWithoutOnDemandGPUsStaysInFormat1(t *testing.T) {
-	f := open(t, directoryWith(t, sample(t, 1)))
-	must(t, os.Remove(f.Path()))
-	must(t, f.Ledger.Commit(func(*State) error { return nil }))
-	var want bytes.Buffer
-	must(t, json.Compact(&want, sample(t, 1)))
-	if diff := cmp.Diff(want.String()+"\n", string(read(t, f.Path()))); diff != "" {
-		t.Errorf("an earlier release could not read it (-sample +written):\n%s", diff)
+func TestALedgerWithoutNewerFeaturesKeepsItsFormat(t *testing.T) {
+	for version := 1; version < Version; version++ {
+		f := open(t, directoryWith(t, sample(t, version)))
+		must(t, os.Remove(f.Path()))
+		must(t, f.Ledger.Commit(func(*State) error { return nil }))
+		var want bytes.Buffer
+		must(t, json.Compact(&want, sample(t, version)))
+		if diff := cmp.Diff(want.String()+"\n", string(read(t, f.Path()))); diff != "" {
+			t.Errorf("the release of format %d could not read it (-sample +written):\n%s", version, diff)
+		}
 	}
 }
 

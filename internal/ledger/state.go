@@ -13,9 +13,9 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
-// Version is the newest format. Every later release must open it: see testdata. Format 2 adds the terms of on-demand GPUs.
-// The JSON keys belong to the format, so some differ from the names of their fields.
-const Version = 2
+// Version is the newest format. Every later release must open it: see testdata. Format 2 adds the terms of on-demand GPUs,
+// and format 3 the pods' labels. The JSON keys belong to the format, so some differ from the names of their fields.
+const Version = 3
 
 // State is the whole ledger.
 type State struct {
@@ -34,7 +34,13 @@ type State struct {
 // oldestFormat returns the oldest format that can hold the state. The file is written in that format, so that a node can be
 // rolled back for as long as it does not use the newer features.
 func (s State) oldestFormat() int {
-	if s.Attachments.Any(Attachment.IsFromPod) || slices.ContainsFunc(s.Receipts, func(r Receipt) bool { return r.Attachments.Any(Attachment.IsFromPod) }) {
+	uses := func(feature func(Attachment) bool) bool {
+		return s.Attachments.Any(feature) || slices.ContainsFunc(s.Receipts, func(r Receipt) bool { return r.Attachments.Any(feature) })
+	}
+	switch {
+	case uses(func(a Attachment) bool { return a.Labels != api.Labels{} }):
+		return 3
+	case uses(Attachment.IsFromPod):
 		return 2
 	}
 	return 1
@@ -59,6 +65,8 @@ type Attachment struct {
 	AttachedAt time.Time    `json:"attachedAt,omitzero"`
 	Terms      target.Terms `json:"terms,omitzero"`
 	Lease      Lease        `json:"lease,omitzero"`
+	// Labels are kept here because the chargeback record is written when the pod may be gone.
+	Labels api.Labels `json:"labels,omitzero"`
 	// From is the ID of the source, while this attachment is the destination of an unfinished move.
 	From string `json:"from,omitempty"`
 	// Mislabelled says that the slave pod may name another target. The container gets no access until it is relabelled.

@@ -121,7 +121,7 @@ func (r *Reconciler) adopt(ctx context.Context, slave reserve.Slave) (bool, erro
 	if !state.Rebuilding && (!running || c.Privileged) {
 		return false, nil
 	}
-	list, err := r.attachmentsOf(slave, ids)
+	list, err := r.attachmentsOf(ctx, slave, ids)
 	if err != nil {
 		return false, err
 	}
@@ -174,8 +174,12 @@ func (r *Reconciler) recordAdopted(list ledger.Attachments, devices []ledger.Gra
 	return err
 }
 
-func (r *Reconciler) attachmentsOf(slave reserve.Slave, ids []string) (list ledger.Attachments, err error) {
+func (r *Reconciler) attachmentsOf(ctx context.Context, slave reserve.Slave, ids []string) (list ledger.Attachments, err error) {
 	inventory, err := r.deps.Driver.Inventory()
+	if err != nil {
+		return nil, err
+	}
+	pod, err := r.deps.Pods.Pod(ctx, slave.Target)
 	if err != nil {
 		return nil, err
 	}
@@ -186,7 +190,7 @@ func (r *Reconciler) attachmentsOf(slave reserve.Slave, ids []string) (list ledg
 		}
 		list = append(list, ledger.Attachment{
 			ID: ledger.NewID(), Node: slave.Node, Target: slave.Target, Gang: slave.Gang, Resource: slave.Resource,
-			SlavePod: slave.Name, DeviceID: id, GPU: gpu, AttachedAt: slave.Created.UTC(),
+			SlavePod: slave.Name, DeviceID: id, GPU: gpu, AttachedAt: slave.Created.UTC(), Labels: pod.Labels,
 			Terms: slave.Terms, Lease: ledger.NewLease(slave.Terms.TTL, r.deps.Uptime()), // a whole new lease never ends early
 		})
 	}

@@ -34,6 +34,8 @@ func (s schemas) of(t reflect.Type) schema {
 		return schema{Type: "string", Format: "date-time"}
 	case reflect.TypeFor[api.Duration]():
 		return schema{Type: "string", Format: "go-duration", Description: `A duration such as "90s" or "2h".`}
+	case reflect.TypeFor[api.Labels]():
+		return s.of(reflect.TypeFor[map[string]string]())
 	case reflect.TypeFor[json.RawMessage]():
 		return schema{}
 	}

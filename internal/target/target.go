@@ -5,6 +5,8 @@ import (
 	"cmp"
 	"slices"
 	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
 )
 
 // Target is one container of one pod. It stays the same when the container restarts,
@@ -55,6 +57,20 @@ type Pod struct {
 	Finished bool
 	// Done has the containers that will not run again although the pod is still running.
 	Done []string
+	// Labels are those that the settings choose for chargeback.
+	Labels api.Labels
+	// Priority is what the pod's reservations get.
+	Priority Priority
+}
+
+// Priority is the priority of a reservation. The zero value stands for our own PriorityClass.
+type Priority struct {
+	// OfPod says that the other fields are those of the target's pod.
+	OfPod bool
+	// Class is empty for a pod without a PriorityClass.
+	Class    string
+	Value    int32
+	Preempts bool
 }
 
 // Main returns the container that a request means when it names none, or "" if the pod has no clear default.

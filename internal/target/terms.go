@@ -29,6 +29,8 @@ type AnnotationRequest struct {
 	// RequestID is the annotation whose change asks again, or renews.
 	RequestID string
 	Terms     Terms
+	// Wait is how long the request may queue, or nil for ever. A request with a Wait is served only once, even if it fails.
+	Wait *time.Duration
 	// Resource may be empty on a node that offers only one.
 	Resource string
 	// NamespaceLimit is how many hot-plugged GPUs the namespace may have on the node.

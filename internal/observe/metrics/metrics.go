@@ -19,6 +19,7 @@ type Metrics struct {
 	registry                   *prometheus.Registry
 	operations, ended, notices *prometheus.CounterVec
 	repairs                    *prometheus.CounterVec
+	waits                      *prometheus.HistogramVec
 	latency, phases            *prometheus.HistogramVec
 
 	mu          sync.Mutex
@@ -47,6 +48,10 @@ func New(node Node) *Metrics {
 	m.operations = counter("gpuhotplug_operations_total", "Requests to change something, by outcome: ok or the kind of the error.", "method", "outcome")
 	m.latency = histogram("gpuhotplug_operation_duration_seconds", "Time to answer a request to change something.", "method")
 	m.phases = histogram("gpuhotplug_phase_duration_seconds", "Time that attachments spent in a state other than attached.", "phase")
+	m.waits = auto.NewHistogramVec(prometheus.HistogramOpts{
+		Name: "gpuhotplug_wait_duration_seconds", Help: "Time that requests waited in the queue, by outcome: ok or the kind of the error.",
+		Buckets: []float64{.5, 1, 5, 15, 60, 300, 900, 3600, 14400},
+	}, []string{"source", "outcome"})
 	m.ended = counter("gpuhotplug_attachments_ended_total", "Attachments that have ended.", "reason")
 	m.notices = counter("gpuhotplug_notices_total", "Kubernetes Events recorded for pods.", "reason")
 	m.repairs = counter("gpuhotplug_repairs_total", "Attempts to restore a container's access to a GPU.", "outcome")
@@ -68,12 +73,20 @@ func New(node Node) *Metrics {
 
 // Operation counts a request to change something. method must be a socket method, "annotation" or "pod".
 func (m *Metrics) Operation(method string, err error, took time.Duration) {
-	outcome := "ok"
-	if err != nil {
-		outcome = string(api.AsError(err).Kind)
-	}
-	m.operations.WithLabelValues(method, outcome).Inc()
+	m.operations.WithLabelValues(method, outcomeOf(err)).Inc()
 	m.latency.WithLabelValues(method).Observe(took.Seconds())
+}
+
+// Waited counts a request that has left the queue after a wait.
+func (m *Metrics) Waited(source string, err error, waited time.Duration) {
+	m.waits.WithLabelValues(source, outcomeOf(err)).Observe(waited.Seconds())
+}
+
+func outcomeOf(err error) string {
+	if err != nil {
+		return string(api.AsError(err).Kind)
+	}
+	return "ok"
 }
 
 // Event counts an event. It must be called for every event, in order.
