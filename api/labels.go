@@ -20,6 +20,9 @@ func (l Labels) Map() (labels map[string]string) {
 	return labels
 }
 
+// Equal is the same as ==. It lets packages such as go-cmp compare the type.
+func (l Labels) Equal(other Labels) bool { return l == other }
+
 // MarshalJSON implements [json.Marshaler].
 func (l Labels) MarshalJSON() ([]byte, error) {
 	if l.encoded == "" {
