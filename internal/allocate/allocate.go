@@ -1,16 +1,17 @@
 package allocate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
-	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 // Allocate reserves all GPUs of the request or none, and returns their attachments, which are in the phase Granting.
@@ -25,7 +26,11 @@ func (t *Ticket) Allocate(ctx context.Context, prepare func(context.Context) err
 	defer t.setState(served)
 	ctx, cancel := t.withTimeout(context.WithoutCancel(ctx))
 	defer cancel()
-	if err = prepare(ctx); err == nil {
+	// The quota comes before the slave pods, so that a request that is over it takes no GPU and preempts no pod.
+	acquired := make(chan error, 1)
+	go func() { acquired <- t.acquireQuota(ctx) }()
+	err = prepare(ctx)
+	if err = cmp.Or(err, <-acquired); err == nil {
 		err = t.reserve(ctx, admitted)
 	}
 	if err != nil {
@@ -94,6 +99,7 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 	} else if err != nil {
 		return node, err
 	}
+	defer func() { t.entry.capacity = len(idsOf(node.allocatable, t.entry.Resource)) }()
 	if t.inventory = node.inventory; t.resolved {
 		return node, nil
 	}
@@ -164,7 +170,7 @@ func (t *Ticket) newAttachments() (list ledger.Attachments) {
 }
 
 func (t *Ticket) reserveRequest(list ledger.Attachments, p plan) reserve.Request {
-	req := reserve.Request{Claim: claimFor(list[0], t.request.Pod.Grace), Free: p.free, Selective: len(p.avoid) > 0}
+	req := reserve.Request{Claim: claimFor(list[0], t.request.Pod), Free: p.free, Selective: len(p.avoid) > 0}
 	for _, a := range list {
 		req.Wants = append(req.Wants, func(id string) bool {
 			// The ledger is read again, since another attachment's slave pod can be lost at any moment.
@@ -174,8 +180,8 @@ func (t *Ticket) reserveRequest(list ledger.Attachments, p plan) reserve.Request
 	return req
 }
 
-func claimFor(a ledger.Attachment, grace time.Duration) reserve.Claim {
-	return reserve.Claim{Target: a.Target, Gang: a.Gang, Terms: a.Terms, Resource: a.Resource, Grace: grace}
+func claimFor(a ledger.Attachment, pod target.Pod) reserve.Claim {
+	return reserve.Claim{Target: a.Target, Gang: a.Gang, Terms: a.Terms, Resource: a.Resource, Grace: pod.Grace, Priority: pod.Priority}
 }
 
 // reserve gets the GPUs, and moves the attachments to Granting. The reconciler writes that to disk before it gives access.
@@ -202,7 +208,7 @@ func (t *Ticket) reserve(ctx context.Context, admitted admission) error {
 }
 
 // DryRun returns the attachments that a request would get. It reserves nothing.
-// For a request that waits, too few free GPUs give a warning instead of an error.
+// For a request that waits, too few free GPUs or a full quota give a warning instead of an error.
 func (a *Allocator) DryRun(ctx context.Context, req Request) (ledger.Attachments, []api.Warning, error) {
 	t := a.newTicket(req)
 	node, err := t.observe(ctx)
@@ -211,10 +217,12 @@ func (a *Allocator) DryRun(ctx context.Context, req Request) (ledger.Attachments
 	}
 	p, err := decideWithActivePods(ctx, a, node, func(node snapshot) (plan, error) { return checkRules(a.current(node), a.queue.list(), t.entry) })
 	var warnings []api.Warning
-	if refused, ok := errors.AsType[*refusal](err); ok && req.Waits() && refused.state == waiting {
-		warnings = []api.Warning{{Code: api.WarnWouldWait, Message: "the request would wait in the queue: " + refused.reason}}
-	} else if err != nil {
-		return nil, nil, err
+	for _, err := range []error{err, a.deps.Quota.DryRun(ctx, req.Target.Namespace, t.entry.Count)} {
+		if req.Waits() && (isShortage(err) || isOverQuota(err)) || t.preemptionTime(ctx, err) > 0 {
+			warnings = append(warnings, api.Warning{Code: api.WarnWouldWait, Message: "the request would wait in the queue: " + reasonOf(err)})
+		} else if err != nil {
+			return nil, nil, err
+		}
 	}
 	list := t.newAttachments()
 	if err := a.deps.Reserver.DryRun(ctx, t.reserveRequest(list, p)); err != nil {

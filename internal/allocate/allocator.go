@@ -8,6 +8,7 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
@@ -16,7 +17,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
-// Reserver makes the scheduler account for GPUs. [reserve.DevicePlugin] implements it.
+// Reserver makes the scheduler account for GPUs. [reserve.Placeholders] implements it, on top of [reserve.DevicePlugin].
 type Reserver interface {
 	// Reserve returns promptly when its context ends.
 	Reserve(context.Context, reserve.Request) (reserve.Result, error)
@@ -24,6 +25,13 @@ type Reserver interface {
 	CheckRoom(context.Context, reserve.Request) error
 	// DryRun fails if the API server would refuse the request.
 	DryRun(context.Context, reserve.Request) error
+}
+
+// Placeholders are the slave pods that stand for waiting requests in the scheduler's queue. See [reserve.Placeholders].
+type Placeholders interface {
+	List() []reserve.Slave
+	Sync(ctx context.Context, wanted func() ([]reserve.Claim, bool)) error
+	Keep(ctx context.Context, slaves []string, wanted []reserve.Claim) []string
 }
 
 // Pool is the node's devices as the kubelet and the API server see them. See [reserve.Pool].
@@ -43,11 +51,13 @@ type Driver interface {
 
 // Dependencies are what an [Allocator] calls. Every call has a timeout of its own.
 type Dependencies struct {
-	Ledger   *ledger.Ledger
-	Reserver Reserver
-	Pool     Pool
-	Pods     reserve.PodChecker
-	Driver   Driver
+	Ledger       *ledger.Ledger
+	Reserver     Reserver
+	Placeholders Placeholders
+	Quota        Quota
+	Pool         Pool
+	Pods         reserve.PodChecker
+	Driver       Driver
 	// Waited is told of each request that leaves the queue after it had to wait. It must not block.
 	Waited func(source string, outcome error, waited time.Duration)
 	Uptime func() ledger.Uptime
@@ -69,6 +79,14 @@ func New(deps Dependencies) *Allocator {
 		a.queue.put(entry{QueueEntry: stored, state: waiting, blocksUntil: deps.Uptime() + ledger.Uptime(reconnectTime)})
 	}
 	return a
+}
+
+// Run does the allocator's background work until ctx ends.
+func (a *Allocator) Run(ctx context.Context) {
+	var tasks sync.WaitGroup
+	tasks.Go(func() { a.runLost(ctx) })
+	tasks.Go(func() { a.runPlaceholders(ctx) })
+	tasks.Wait()
 }
 
 // Prefetch starts to read what the next reservation needs from the API server.

@@ -17,6 +17,7 @@ import (
 func (a *Allocator) readDevices(ctx context.Context) (node snapshot, err error) {
 	if node.allocatable, err = a.allocatable(ctx); err == nil {
 		node.allocations, err = a.deps.Pool.Allocations(ctx)
+		node.allocations = a.withoutPlaceholders(node.allocations)
 	}
 	return node, err
 }

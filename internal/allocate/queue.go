@@ -32,7 +32,7 @@ const (
 	waiting
 	// stalled waits for something that free GPUs would not change, so later requests may have them.
 	stalled
-	// overLimit is stalled by its namespace's limit, and keeps its turn among the requests of that namespace.
+	// overLimit is stalled by its namespace's limit or quota, and keeps its turn among the requests of that namespace.
 	overLimit
 	// reserving has been admitted, and its slave pods are being created.
 	reserving
@@ -50,6 +50,11 @@ type entry struct {
 	waits bool
 	// terms say who asked.
 	terms target.Terms
+	// claim has the grace period and the priority of the request's pod.
+	claim reserve.Claim
+	// short says that the request lacks nothing but free GPUs, of which the node has capacity in all.
+	short    bool
+	capacity int
 	// named are the GPUs that the request asks for. It is empty if any will do.
 	named []device.GPU
 	// selective says that the request may hold every free device while it reserves.
@@ -71,7 +76,7 @@ func (e entry) fromTenant() bool { return e.terms.FromTenant() }
 
 func (e entry) yielded(now ledger.Uptime) bool { return e.blocksUntil != 0 && now >= e.blocksUntil }
 
-// queue has the requests in the order of their arrival.
+// queue has the requests in the order of their priority, and then of their arrival.
 type queue struct {
 	mu      sync.Mutex
 	entries []entry
@@ -101,13 +106,15 @@ func (q *queue) update(next func([]entry) (entry, error)) error {
 		return err
 	}
 	i := slices.IndexFunc(q.entries, func(old entry) bool { return old.Request == e.Request })
+	defer func() {
+		slices.SortStableFunc(q.entries, func(a, b entry) int { return cmp.Or(cmp.Compare(b.rank(), a.rank()), cmp.Compare(a.Since, b.Since)) })
+	}()
 	if i < 0 {
 		q.entries = append(q.entries, e)
-		slices.SortStableFunc(q.entries, func(a, b entry) int { return cmp.Compare(a.Since, b.Since) })
 		return nil
 	}
 	// A request that has got its old place back starts in the state waiting, so only its reason shows that it has been refused.
-	if old := q.entries[i]; old.state != e.state || old.reason == "" && e.reason != "" {
+	if old := q.entries[i]; old.state != e.state || old.short != e.short || old.reason == "" && e.reason != "" {
 		q.leaveState(old)
 	}
 	q.entries[i] = e

@@ -9,6 +9,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -65,6 +66,8 @@ type Ticket struct {
 	retries wait.Backoff
 	// noRoom says that the scheduler refused the last attempt. It stays set while a cordon or an outage is the failure.
 	noRoom bool
+	// publicReason is what the request waits for, as its GPUAttachments show it.
+	publicReason string
 	// pods identifies the node's running pods at the last poll.
 	pods string
 	// polled is the snapshot by which the request has just been checked, if any.
@@ -76,6 +79,7 @@ func (a *Allocator) newTicket(req Request) *Ticket {
 	t.entry = entry{
 		QueueEntry: ledger.QueueEntry{Request: req.ID, Resource: req.Resource, Count: max(req.Count, len(req.GPUs)), Since: req.Arrived},
 		target:     req.Target, waits: req.Waits(), terms: req.Terms, total: req.Total, namespaceLimit: req.NamespaceLimit, podLimit: req.PodLimit,
+		claim: reserve.Claim{Grace: req.Pod.Grace, Priority: req.Pod.Priority},
 	}
 	return t
 }
@@ -106,6 +110,7 @@ func (a *Allocator) Enqueue(parent context.Context, req Request) (_ context.Cont
 		}
 		stopTimer()
 		cancel(nil)
+		a.deps.Quota.Release(req.ID)
 		a.queue.remove(func(e entry) bool { return e.Request == req.ID })
 		if parent.Err() == nil || t.entry.state == served { // otherwise the daemon may be stopping, and the caller will come back
 			a.forgetPlace(req.ID)

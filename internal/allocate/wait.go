@@ -1,6 +1,7 @@
 package allocate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/observe/journal"
+	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 )
 
@@ -46,6 +48,9 @@ func (t *Ticket) stateAfter(err error) (state, bool) {
 	if _, ok := errors.AsType[stalledError](err); ok {
 		return stalled, true
 	}
+	if isOverQuota(err) {
+		return overLimit, true
+	}
 	temporary := errors.Is(err, api.ErrInsufficient) || errors.Is(err, api.ErrUnavailable) || errors.Is(err, errCordoned)
 	if !t.resolved {
 		return stalled, temporary
@@ -54,13 +59,17 @@ func (t *Ticket) stateAfter(err error) (state, bool) {
 }
 
 // Wait is called after a failed attempt of a request that waits. It returns nil when another attempt is worth making, and otherwise
-// the error for the request's caller. It calls checkTarget twice a second. While GPUs are short, it does not call the API server.
+// the error for the request's caller. It calls checkTarget twice a second. While GPUs are short, it does not poll the API server.
 func (t *Ticket) Wait(ctx context.Context, failure error, checkTarget func(context.Context) error) error {
 	a := t.allocator
-	if errors.Is(failure, api.ErrDenied) && errors.Is(a.checkCordon(ctx), errCordoned) {
+	if errors.Is(failure, api.ErrDenied) && !isOverQuota(failure) && errors.Is(a.checkCordon(ctx), errCordoned) {
 		failure = errCordoned
 	}
 	t.holdOff(failure)
+	if _, worthWaiting := t.stateAfter(failure); worthWaiting && t.resolved && ctx.Err() == nil {
+		t.publicReason = publicReason(failure)
+		failure = cmp.Or(t.acquireQuota(ctx), failure) // GPUs are held only for a request that could have them
+	}
 	t.pods, t.noRoom = a.poller.last.Load().pods, isSchedulerRefusal(failure)
 	for cause := failure; ; {
 		queueChanged, slavesChanged, ledgerChanged := a.queue.changed.Next(), a.deps.Pool.Changed(), a.deps.Ledger.Changed()
@@ -94,6 +103,9 @@ func (t *Ticket) checkReady(ctx context.Context, checkTarget func(context.Contex
 		return nil
 	}
 	p, pods, err := t.poll(ctx, checkTarget)
+	if _, worthWaiting := t.stateAfter(err); t.resolved && (err == nil || worthWaiting) {
+		err = cmp.Or(t.acquireQuota(ctx), err)
+	}
 	// Whatever failed before may be different once the rules allow the request again, or once a pod has ended.
 	// Another request's attempt changes nothing, or two requests that keep failing would reset each other's back-off.
 	if err != nil && !errors.Is(err, errBeingReserved) || isSchedulerRefusal(t.failure) && pods != t.pods {
@@ -126,13 +138,12 @@ func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 		return api.Errorf(api.ErrUnavailable, "the request has left the queue: its caller left, or the daemon is stopping")
 	case !worthWaiting || timedOut && !t.resolved:
 		return cause
+	case timedOut && isOverQuota(cause):
+		return api.Errorf(api.ErrDenied, "waited for %v in vain: %w", t.request.Wait, cause)
 	case timedOut:
 		return api.Errorf(api.ErrInsufficient, "waited for %v in vain: %s", t.request.Wait, journal.OneLine(cause))
 	}
-	t.entry.reason = journal.OneLine(cause)
-	if refused, ok := errors.AsType[*refusal](cause); ok {
-		t.entry.reason = refused.reason
-	}
+	t.entry.reason, t.entry.short, t.publicReason = reasonOf(cause), isShortage(cause), publicReason(cause)
 	t.setState(next)
 	if _, stored := a.storedPlace(t.request.ID); !stored && t.resolved {
 		a.deps.Ledger.Update(func(s *ledger.State) { s.Queue = append(s.Queue, t.entry.QueueEntry) })
@@ -140,6 +151,16 @@ func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 	place := 1 + len(without(before(a.queue.list(), t.entry), func(e entry) bool { return !e.waits || e.Resource != t.entry.Resource }))
 	async.ReportProgress(ctx, fmt.Sprintf("waiting for %s, place %d in the queue: %s", reserve.CountOf(t.entry.Count, "GPU"), place, t.entry.reason))
 	return nil
+}
+
+// reasonOf returns an error's message without the advice, which is not for a request that waits.
+func reasonOf(cause error) string {
+	if refused, ok := errors.AsType[*refusal](cause); ok {
+		return refused.reason
+	} else if exceeded, ok := errors.AsType[*quota.Exceeded](cause); ok {
+		return exceeded.Reason
+	}
+	return journal.OneLine(cause)
 }
 
 func (t *Ticket) nextPoll() time.Duration {
@@ -183,6 +204,7 @@ func (t *Ticket) holdOff(failure error) {
 	var pause time.Duration
 	switch _, refused := errors.AsType[*refusal](failure); {
 	case refused && t.failure == nil: // the first attempt was made without a poll
+	case isOverQuota(failure): // the quota has its own pace
 	case errors.Is(failure, errCordoned):
 		pause = CordonPoll
 	case isSchedulerRefusal(failure):

@@ -28,6 +28,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/driverfiles"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/gpu"
 	"github.com/gpuhotplug/gpuhotplug/internal/ondemand"
+	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/reconcile"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/selfservice"
@@ -56,6 +57,7 @@ type node struct {
 	runtime    *cri.Runtime
 	pool       *reserve.Pool
 
+	quota       *quota.Controller
 	allocator   *allocate.Allocator
 	reconciler  *reconcile.Reconciler
 	manager     *hotplug.Manager
@@ -116,16 +118,18 @@ func newNode(env environment, observers *observers) (*node, error) {
 		waited = observers.metrics.Waited
 	}
 
+	n.quota = quota.New(quota.Dependencies{Ledger: n.ledger, Cluster: n.cluster, Events: events, Uptime: uptime, Log: log})
+	placeholders := &reserve.Placeholders{DevicePlugin: reserve.DevicePlugin{Slaves: n.pool}, Pool: n.pool}
 	n.allocator = allocate.New(allocate.Dependencies{
-		Ledger: n.ledger, Reserver: reserve.DevicePlugin{Slaves: n.pool}, Pool: n.pool, Pods: pods, Driver: env.driver,
+		Ledger: n.ledger, Reserver: placeholders, Placeholders: placeholders, Quota: n.quota, Pool: n.pool, Pods: pods, Driver: env.driver,
 		Waited: waited, Uptime: uptime, Log: log,
 	})
 	n.reconciler = reconcile.New(reconcile.Dependencies{
 		Ledger: n.ledger, Pods: pods, Runtime: n.runtime, Slaves: n.pool, Driver: env.driver, Devices: host, Processes: host, Files: files,
-		IsReserving: n.allocator.IsReserving, Events: events, Uptime: uptime, Log: log,
+		IsReserving: n.allocator.IsReserving, KeepForQueue: n.allocator.KeepForQueue, Events: events, Uptime: uptime, Log: log,
 	})
 	n.manager = hotplug.New(hotplug.Dependencies{
-		Ledger: n.ledger, Allocator: n.allocator, Reconciler: n.reconciler, Cluster: describer, Driver: env.driver, Events: events, Uptime: uptime,
+		Ledger: n.ledger, Allocator: n.allocator, Reconciler: n.reconciler, Quota: n.quota, Cluster: describer, Driver: env.driver, Events: events, Uptime: uptime,
 	})
 	n.nri = nri.New(n.paths.CRISocket, restorer{n.reconciler, n.runtime, host, files}, log)
 	n.auditor = accessaudit.New(accessaudit.Parts{
@@ -145,7 +149,7 @@ func newNode(env environment, observers *observers) (*node, error) {
 			Service: n.podRequests, Config: env.config, Dir: podDir, KubeletDir: n.paths.KubeletDir, Kubelet: kubelet, Runtime: n.runtime, Host: host,
 			Capacity: n.allocator.Capacity, DriverFiles: finder.Find, Inject: files.Inject, Log: log,
 		})
-		n.doctor.OnDemand = n.onDemand.Describe
+		n.doctor.OnDemand, n.doctor.Uncounted = n.onDemand.Describe, n.quota.Uncounted
 		n.selfService = selfservice.New(env.config, n.cluster, &annotationAudit{next: n.manager, log: log, count: observers.metrics.Operation}, events)
 		n.doctor.Requests = &doctor.Requests{Queue: n.allocator.Queue, Explain: n.explainRequests}
 	}
@@ -174,7 +178,7 @@ func (n *node) start() {
 	var tasks sync.WaitGroup
 	for _, task := range []func(context.Context){
 		writeLedger, n.pool.Run, n.recorder.Run, n.auditor.Run, n.selfService.Run, n.podRequests.Run, n.onDemand.Run,
-		n.nri.Run, n.allocator.Run, n.reconciler.Run,
+		n.nri.Run, n.quota.Run, n.allocator.Run, n.reconciler.Run,
 	} {
 		tasks.Go(func() { task(ctx) })
 	}

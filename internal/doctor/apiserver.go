@@ -25,8 +25,10 @@ func (c checker) apiServer(ctx context.Context, client *kube.Client) (*corev1.No
 }
 
 func permissions(ctx context.Context, client *kube.Client) findings {
-	// An attach works without permission to read the policies. Only admissionPolicy reads them, and it warns if it may not.
-	needed := slices.DeleteFunc(kube.Permissions(), func(p kube.Permission) bool { return p.Group == kube.PolicyGroup })
+	// An attach works without the permissions for policies and quotas. Their own checks warn if those are missing.
+	needed := slices.DeleteFunc(kube.Permissions(), func(p kube.Permission) bool {
+		return p.Group == kube.PolicyGroup || slices.Contains(kube.QuotaPermissions(), p)
+	})
 	return requirePermissions(ctx, client, "the daemon", needed, advice.Setup())
 }
 
@@ -50,7 +52,7 @@ func requirePermissions(ctx context.Context, client *kube.Client, who string, ne
 }
 
 func admissionPolicy(ctx context.Context, client *kube.Client) findings {
-	const risk = ". Without all the policies, one node's credential can touch another's slave pods, tenants can use their PriorityClass, and the descheduler can evict them"
+	const risk = ". Without all the policies, one node's credential can touch another's slave pods and GPUAttachments, tenants can use their PriorityClass, and the descheduler can evict them"
 	served, err := client.ServesPolicies(ctx)
 	if err != nil {
 		return warn(explain(err))

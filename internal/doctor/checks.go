@@ -67,6 +67,9 @@ func (c checker) checks(req api.DoctorRequest) []check {
 		{"attachments", needs("runtime", "kubelet"), c.attachments},
 		{"access", needs("gpus", "runtime", "kubelet"), func(ctx context.Context) findings { return c.access(ctx, inventory) }},
 	}
+	if c.parts.Uncounted != nil {
+		checks = append(checks, check{"quota", needs("api-server"), func(ctx context.Context) findings { return c.quota(ctx, client) }})
+	}
 	if c.parts.Config.SelfService.On() {
 		checks = append(checks, check{"self-service", needs("api-server"), func(ctx context.Context) findings { return selfService(ctx, client) }})
 	}

@@ -40,6 +40,8 @@ type Parts struct {
 	NRI     *nri.Plugin
 	// OnDemand describes the on-demand GPUs of a running daemon. It is nil for --doctor.
 	OnDemand func(context.Context) (string, error)
+	// Uncounted says how many attachments lack a GPUAttachment, and whether the cluster has that kind. It is nil for --doctor.
+	Uncounted func(context.Context) (n int, on bool, err error)
 	// Requests is nil for --doctor.
 	Requests *Requests
 	// Manager is used only for listing and for dry runs.

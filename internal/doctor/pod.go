@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
@@ -45,6 +46,9 @@ func (c checker) dryRunAttach(ctx context.Context, req api.DoctorRequest, contai
 		cause, remedy := explain(err)
 		if errors.Is(err, api.ErrInsufficient) {
 			return warn(who+" could be given a GPU, but none is free: "+cause, "see `gpuhotplugctl gpus`, and free one")
+		}
+		if _, exceeded := errors.AsType[*quota.Exceeded](err); exceeded {
+			return warn(who+" could be given a GPU, but its quota is full: "+cause, remedy)
 		}
 		return fail(who+" cannot be given a GPU: "+cause, remedy)
 	}

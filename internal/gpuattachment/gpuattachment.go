@@ -3,6 +3,8 @@
 package gpuattachment
 
 import (
+	"net/url"
+
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
@@ -74,4 +76,12 @@ func (a *GPUAttachment) DeepCopyObject() runtime.Object {
 	clone := *a
 	a.DeepCopyInto(&clone.ObjectMeta)
 	return &clone
+}
+
+// Path returns the API path of a namespace's objects, or of all objects for "".
+func Path(namespace string) string {
+	if namespace == "" {
+		return "/apis/" + APIVersion + "/" + Resource
+	}
+	return "/apis/" + APIVersion + "/namespaces/" + url.PathEscape(namespace) + "/" + Resource
 }

@@ -93,7 +93,9 @@ func (m *Manager) attach(ctx context.Context, want allocate.Request) (result api
 	}
 	defer func() { leave(err) }()
 	if !want.Waits() {
-		return m.tryAttach(ctx, want, ticket)
+		if result, err = m.tryAttach(ctx, want, ticket); !ticket.WaitForPreemption(ctx, err) {
+			return result, err
+		}
 	}
 	watch, err := m.watchTarget(ctx, want.Target)
 	if err != nil {

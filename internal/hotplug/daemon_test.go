@@ -15,6 +15,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/allocate"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/reconcile"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
@@ -42,19 +43,20 @@ func (d *daemon) restart() {
 	l := ledger.New(d.stored(), d.save)
 	l.Update(func(s *ledger.State) { s.Restart(fmt.Sprint("boot-", d.boot)) })
 	w.mu.Lock()
-	d.fault, d.crashed, d.ledger = fault{}, false, l
+	d.fault, d.crashed, d.ledger, d.acquired = fault{}, false, l, map[string]quota.Request{}
 	w.mu.Unlock()
 	uptime := func() ledger.Uptime { return ledger.Uptime(w.uptime()) }
 	pods := reserve.PodChecker{Cluster: w, Runtime: worldRuntime{w}}
+	placeholders := &reserve.Placeholders{DevicePlugin: reserve.DevicePlugin{Slaves: w}, Pool: w}
 	d.allocator = allocate.New(allocate.Dependencies{
-		Ledger: l, Reserver: reserve.DevicePlugin{Slaves: w}, Pool: worldPool{w}, Pods: pods, Driver: w, Uptime: uptime, Log: log,
+		Ledger: l, Reserver: placeholders, Placeholders: placeholders, Quota: worldQuota{w}, Pool: worldPool{w}, Pods: pods, Driver: w, Uptime: uptime, Log: log,
 		Waited: func(string, error, time.Duration) {},
 	})
 	d.reconciler = reconcile.New(reconcile.Dependencies{
 		Ledger: l, Pods: pods, Runtime: worldRuntime{w}, Slaves: w, Driver: w, Devices: worldDevices{w}, Processes: w, Files: w,
-		IsReserving: d.allocator.IsReserving, Events: w.record, Uptime: uptime, Log: log,
+		IsReserving: d.allocator.IsReserving, KeepForQueue: d.allocator.KeepForQueue, Events: w.record, Uptime: uptime, Log: log,
 	})
-	d.m = New(Dependencies{Ledger: l, Allocator: d.allocator, Reconciler: d.reconciler, Cluster: w, Driver: w, Events: w.record, Uptime: uptime})
+	d.m = New(Dependencies{Ledger: l, Allocator: d.allocator, Reconciler: d.reconciler, Quota: worldQuota{w}, Cluster: w, Driver: w, Events: w.record, Uptime: uptime})
 	_ = l.Sync() // the disk may be down
 }
 
@@ -96,6 +98,7 @@ func (d *daemon) reconcileAll() {
 			_ = d.reconciler.Reconcile(ctx, t) // checkSettled finds what stays undone
 		}
 		_ = d.allocator.ReserveLost(ctx)
+		_ = d.allocator.SyncPlaceholders(ctx, false)
 		if reflect.DeepEqual(before, d.ledger.View()) {
 			break
 		}

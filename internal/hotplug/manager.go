@@ -27,6 +27,7 @@ type Dependencies struct {
 	Ledger     *ledger.Ledger
 	Allocator  *allocate.Allocator
 	Reconciler *reconcile.Reconciler
+	Quota      allocate.Quota
 	Cluster    interface {
 		Pod(ctx context.Context, namespace, name string) (target.Pod, bool, error)
 	}

@@ -3,11 +3,13 @@ package hotplug
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/reconcile"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
@@ -32,6 +34,13 @@ func (m *Manager) Move(ctx context.Context, req api.MoveRequest) (api.Result, er
 	sources, to, pod, err := m.chooseMove(ctx, detachParams(req), req.To)
 	if err != nil {
 		return api.Result{}, err
+	}
+	if first := sources[0]; first.Target.Namespace != to.Namespace {
+		defer m.deps.Quota.Release(r.id)
+		room := quota.Request{ID: r.id, Target: to, Pod: pod, Count: len(sources), Resource: first.Resource, Source: api.SourceSocket}
+		if err := m.deps.Quota.Acquire(ctx, room); err != nil {
+			return api.Result{}, fmt.Errorf("nothing was moved: %w", err)
+		}
 	}
 	destinations, err := m.recordMove(r, sources, to, pod, killGrace(req.Force, req.Grace))
 	if err != nil {

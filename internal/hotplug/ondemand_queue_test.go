@@ -21,7 +21,7 @@ func TestOnDemandQueue(t *testing.T) {
 		n.wait(time.Second)
 		n.expect("the container has one place", func() bool { return len(n.allocator.Queue()) == 1 })
 		first.exit()
-		n.expect("there was one attach for each container", func() bool { return n.creates == 3 })
+		n.expect("there was one attach for each container", func() bool { return n.creates == 2 && len(n.slaves) == 4 })
 		for _, p := range ranks {
 			n.expectGPUs(c, 2)
 			p.expectTold("at place 1").expectRunning(2).exit()

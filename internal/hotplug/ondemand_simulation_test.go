@@ -10,6 +10,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 var updateTable = flag.Bool("update-table", false, "run the whole simulation, and rewrite its table in docs/on-demand.md")
@@ -169,8 +171,8 @@ func TestHandovers(t *testing.T) {
 		}
 		got, ideal, limit := mean(n.simulate(users, programs)), mean(idealWaits(users, programs)), mean(idealWaits(slowed, programs))+allowance
 		// A request reads its pod when it arrives, and again before each attempt.
-		if n.podReads > 2*n.creates {
-			t.Errorf("%d attaches have read a pod %d times", n.creates, n.podReads)
+		if attaches := len(where(n.events, func(e target.Event) bool { return e.Reason == "GPUAttached" })); n.podReads > 2*attaches {
+			t.Errorf("%d attaches have read a pod %d times", attaches, n.podReads)
 		}
 		if got > limit {
 			t.Errorf("the mean wait is %v: it would be %v if a handover took no time, and %v if it took %v", got, ideal, limit, allowance)

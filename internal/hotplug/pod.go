@@ -35,7 +35,7 @@ func (m *Manager) ServePod(ctx context.Context, req target.PodRequest) (result a
 		if attached := m.attachments().Of(t).In(ledger.Attached); len(attached) > len(added.Attachments) {
 			_, err = m.deps.Reconciler.Grant(bounded, t, attached)
 		}
-		usable := m.attachments().Of(t).Where(func(a ledger.Attachment) bool { return m.describe(a).State == api.StateAttached })
+		usable := m.attachments().Of(t).Where(func(a ledger.Attachment) bool { return a.Describe(m.deps.Uptime()).State == api.StateAttached })
 		if err == nil && len(usable) >= req.Count {
 			return result, nil
 		} else if errors.Is(err, api.ErrUnsupported) { // only the container can change that

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
@@ -46,7 +45,7 @@ func (m *Manager) answer(list ledger.Attachments, warnings []api.Warning) api.Re
 	result, all := api.Result{Attachments: m.describeAll(list), Warnings: warnings}, m.attachments()
 	for i := range list {
 		if now := all.Where(list[i : i+1].Has); len(now) > 0 {
-			result.Attachments[i] = m.describe(now[0])
+			result.Attachments[i] = now[0].Describe(m.deps.Uptime())
 		} else {
 			result.Attachments[i].State = api.StateDetached
 		}
@@ -66,37 +65,7 @@ func (m *Manager) plan(list ledger.Attachments, warnings []api.Warning) api.Resu
 func (m *Manager) describeAll(list ledger.Attachments) []api.Attachment {
 	described := make([]api.Attachment, len(list))
 	for i, a := range list {
-		described[i] = m.describe(a)
+		described[i] = a.Describe(m.deps.Uptime())
 	}
 	return described
-}
-
-func (m *Manager) describe(a ledger.Attachment) api.Attachment {
-	state := api.AttachmentState(a.Phase) // each phase has a state of the same name
-	switch {
-	case a.IsMoveSource(): // the state releasing promises that the GPU will not come back
-		state = api.StateRevoking
-	case a.Phase != ledger.Attached:
-	case !a.IsReserved():
-		state = api.StateWaitingForGPU
-	case a.Mislabelled:
-		state = api.StateGranting
-	case a.Waiting != "":
-		state = a.Waiting
-	}
-	return api.Attachment{
-		ID: a.ID, State: state, Node: a.Node, Resource: a.Resource, Source: a.Terms.Source(),
-		Namespace: a.Target.Namespace, Pod: a.Target.Pod, PodUID: a.Target.PodUID, Container: a.Target.Container,
-		Gang: a.Gang, GPU: a.GPU.GPU, SlavePod: a.SlavePod, AttachedAt: a.AttachedAt,
-		ExpiresAt: m.expiresAt(a.Lease), Idle: a.Terms.Idle, IdlePolicy: a.Terms.IdlePolicy, Kept: a.Terms.Kept, Reason: string(a.Revocation.Reason),
-		Labels: a.Labels,
-	}
-}
-
-// expiresAt stays the same from one call to the next, unless the wall clock has been stepped.
-func (m *Manager) expiresAt(lease ledger.Lease) time.Time {
-	if actual := ledger.WallTime(lease.Ends, m.deps.Uptime()); lease.Ends != 0 && actual.Sub(lease.ExpiresAt).Abs() > 2*time.Second {
-		return actual
-	}
-	return lease.ExpiresAt
 }

@@ -77,15 +77,18 @@ func (s scene) endJob(job string) {
 	s.change(func() {
 		s.pods[job].finished = true
 		s.running(s.pods[job].target("main")).alive = false
+		if len(s.placeholders()) > 0 { // the scheduler binds one, and the watch reports that
+			s.announce()
+		}
 	})
 	s.wait(time.Second)
 }
 
 func TestTheQueue(t *testing.T) {
-	full(t, "serves in order, and holds no part", func(t *testing.T, s scene) {
+	full(t, "serves in order, and attaches no part", func(t *testing.T, s scene) {
 		large, small := s.queueUp(t, "large", 2), s.queueUp(t, "small", 1)
 		s.endJob("job1")
-		s.expect("the free GPU is kept, and not reserved", func() bool { return large.waits() && small.waits() && len(s.slaves) == 1 })
+		s.expect("the free GPU is kept, and not attached", func() bool { return large.waits() && small.waits() && len(s.list()) == 1 })
 		if q := s.allocator.Queue(); len(q) != 2 || q[0].Pod != "large" || q[1].Place != 2 || !strings.Contains(q[1].Reason, "kept for 1 earlier request") {
 			t.Errorf("the queue is %+v", q)
 		}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -27,7 +26,7 @@ func (w *world) Pod(ctx context.Context, namespace, name string) (target.Pod, bo
 		if p == nil || namespace != p.target("").Namespace {
 			return target.Pod{}
 		}
-		return target.Pod{UID: p.uid, Node: nodeName, Local: true, Containers: p.containers, Grace: podGrace, Terminating: p.terminating, Finished: p.finished, Done: p.done}
+		return target.Pod{UID: p.uid, Node: nodeName, Local: true, Containers: p.containers, Grace: podGrace, Terminating: p.terminating, Finished: p.finished, Done: p.done, Priority: p.priority}
 	})
 	return found, found.UID != "", err
 }
@@ -121,11 +120,10 @@ func (w *world) CreateSlaves(ctx context.Context, claim reserve.Claim, pods, gpu
 			if w.cordoned {
 				return api.Errorf(api.ErrDenied, "the node is cordoned")
 			}
-			s := &slave{Slave: reserve.Slave{Name: fmt.Sprintf("slave-%04d", w.next()), Node: nodeName, Target: claim.Target, Gang: claim.Gang, Terms: claim.Terms, Resource: claim.Resource, Created: time.Now()}}
+			s := w.newSlave(claim, gpusEach)
 			if free := w.free(); len(free) >= gpusEach && !w.noRoom {
 				s.Admitted, s.gpus = true, free[:gpusEach]
 			}
-			w.slaves[s.Name] = s
 			w.announce()
 			if made = append(made, reserve.Reservation{Slave: s.Name, DeviceIDs: uuids(s.gpus)}); !s.Admitted {
 				return api.Errorf(api.ErrInsufficient, "the slave pod is unschedulable")
@@ -187,7 +185,10 @@ func (w *world) Relabel(_ context.Context, name string, claim reserve.Claim) err
 		if w.unpatchable {
 			return api.Errorf(api.ErrDenied, "pods cannot be patched")
 		}
-		s.Target, s.Terms = claim.Target, claim.Terms
+		if s.Placeholder {
+			s.Gang = claim.Gang
+		}
+		s.Target, s.Terms, s.Placeholder = claim.Target, claim.Terms, claim.Target == target.Target{}
 		w.announce()
 		return nil
 	})

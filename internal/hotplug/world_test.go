@@ -14,6 +14,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
@@ -47,9 +48,13 @@ type world struct {
 	// kubeletLag is how long the kubelet still lists a slave pod that the daemon has deleted.
 	kubeletLag time.Duration
 	// scheduling is how long the scheduler takes.
-	scheduling time.Duration
-	creates    int
-	podReads   int
+	scheduling         time.Duration
+	creates            int
+	placeholderCreates int
+	podReads           int
+	// quota is how many GPUs each namespace may have, or 0 for any number. acquired has the requests that count against it.
+	quota    int
+	acquired map[string]quota.Request
 	// unpatchable says that the daemon may not relabel slave pods.
 	unpatchable bool
 	// unsearchable makes every search for holders fail.
@@ -128,8 +133,9 @@ type pod struct {
 	// hooked says that NVIDIA's legacy hook gave it the control nodes and its own GPUs, or with seesAll every GPU.
 	hooked, seesAll bool
 	// nonRoot says that its user has no permission to open the device files that it was started with.
-	nonRoot bool
-	done    []string
+	nonRoot  bool
+	done     []string
+	priority target.Priority
 }
 
 // run is one run of a container.
@@ -286,6 +292,7 @@ func (w *world) stored() ledger.State {
 }
 
 func (w *world) announce() {
+	w.bindPlaceholders()
 	close(w.changed)
 	w.changed = make(chan struct{})
 }

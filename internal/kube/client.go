@@ -106,6 +106,11 @@ func (c *Client) Create(ctx context.Context, path string, object, into any) erro
 	return c.call(ctx, http.MethodPost, path, object, into)
 }
 
+// Update replaces the object at path, unless its resource version has changed. into may be nil.
+func (c *Client) Update(ctx context.Context, path string, object, into any) error {
+	return c.call(ctx, http.MethodPut, path, object, into)
+}
+
 // Apply makes the object at path match object, by server-side apply. into may be nil.
 func (c *Client) Apply(ctx context.Context, path string, object, into any) error {
 	return c.call(ctx, http.MethodPatch, path+"?force=true&fieldManager="+agent, object, into)

@@ -1,5 +1,12 @@
 package kube
 
+import (
+	"crypto/sha256"
+	"fmt"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+)
+
 // These name the objects that setup creates and that the daemon relies on.
 const (
 	// SlaveNamespace holds the slave pods, out of reach of tenants and their quotas.
@@ -19,6 +26,8 @@ const (
 	SlavePolicy = "gpuhotplug-slave-pods"
 	// PriorityPolicy keeps all other pods from using [PriorityClass].
 	PriorityPolicy = "gpuhotplug-priority"
+	// AttachmentPolicy lets each node write only its own GPUAttachments.
+	AttachmentPolicy = "gpuhotplug-attachments"
 	// DeschedulerPolicy keeps the descheduler from evicting slave pods.
 	DeschedulerPolicy = "gpuhotplug-descheduler"
 
@@ -29,4 +38,15 @@ const (
 )
 
 // Policies returns the names of the ValidatingAdmissionPolicies. Each has a binding of the same name.
-func Policies() []string { return []string{DeschedulerPolicy, PriorityPolicy, SlavePolicy} }
+func Policies() []string {
+	return []string{AttachmentPolicy, DeschedulerPolicy, PriorityPolicy, SlavePolicy}
+}
+
+// LabelValue shortens a name that is too long for a label, and keeps it unique.
+func LabelValue(name string) string {
+	if len(name) <= validation.LabelValueMaxLength {
+		return name
+	}
+	sum := sha256.Sum256([]byte(name))
+	return fmt.Sprintf("%.46s-%x", name, sum[:8])
+}

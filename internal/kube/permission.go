@@ -7,6 +7,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	authorizationv1 "k8s.io/api/authorization/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
 )
 
 const policyResource = "validatingadmissionpolicies"
@@ -49,12 +51,19 @@ func Permissions() []Permission {
 		Permission{Verb: "create", Resource: "events"},
 		Permission{Verb: "get", Resource: "namespaces", Name: SlaveNamespace},
 	)
+	list = append(list, QuotaPermissions()...)
 	for _, name := range Policies() {
 		list = append(list,
 			Permission{Verb: "get", Group: PolicyGroup, Resource: policyResource, Name: name},
 			Permission{Verb: "get", Group: PolicyGroup, Resource: "validatingadmissionpolicybindings", Name: name})
 	}
 	return list
+}
+
+// QuotaPermissions returns the part of [Permissions] that is for GPUAttachments. Without it the daemon works, but obeys no quota.
+func QuotaPermissions() []Permission {
+	objects := Permission{Group: gpuattachment.Group, Resource: gpuattachment.Resource}
+	return append(objects.withVerbs("create", "list", "watch", "update", "delete"), Permission{Verb: "list", Resource: "resourcequotas"})
 }
 
 // SelfServicePermissions returns the additional permissions that self-service needs. RBAC cannot confine a list of pods to one node,

@@ -45,6 +45,7 @@ func (c *Cluster) PodObject(ctx context.Context, namespace, name string) (*corev
 func Describe(pod *corev1.Pod, node string) target.Pod {
 	described := target.Pod{
 		UID:         string(pod.UID),
+		ObjectUID:   string(pod.UID),
 		Node:        pod.Spec.NodeName,
 		Local:       pod.Spec.NodeName == node,
 		Default:     pod.Annotations[defaultContainerAnnotation],

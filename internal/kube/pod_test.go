@@ -89,23 +89,23 @@ func TestAPodIsDescribed(t *testing.T) {
 		"running": {
 			`{"metadata":{"name":"p","uid":"u","annotations":{"kubectl.kubernetes.io/default-container":"b"}},
 			  "spec":{"nodeName":"gpu-7","containers":[{"name":"a"},{"name":"b"}],"initContainers":[{"name":"i"}]}}`,
-			target.Pod{UID: "u", Node: "gpu-7", Local: true, Containers: []string{"a", "b"}, Init: []string{"i"}, Default: "b", Grace: 30 * time.Second},
+			target.Pod{UID: "u", ObjectUID: "u", Node: "gpu-7", Local: true, Containers: []string{"a", "b"}, Init: []string{"i"}, Default: "b", Grace: 30 * time.Second},
 		},
 		"a terminating mirror pod": {
 			`{"metadata":{"name":"p","uid":"u","deletionTimestamp":"2026-01-02T03:04:05Z","annotations":{"kubernetes.io/config.mirror":"static"}},
 			  "spec":{"nodeName":"gpu-8","terminationGracePeriodSeconds":-1},"status":{"phase":"Failed"}}`,
-			target.Pod{UID: "static", Node: "gpu-8", Terminating: true, Finished: true},
+			target.Pod{UID: "static", ObjectUID: "u", Node: "gpu-8", Terminating: true, Finished: true},
 		},
 		"some containers have exited": {
 			`{"metadata":{"name":"p","uid":"u"},
 			  "spec":{"restartPolicy":"OnFailure","containers":[{"name":"ok"},{"name":"bad"}],"initContainers":[{"name":"i"},{"name":"side","restartPolicy":"Always"}]},
 			  "status":{"containerStatuses":[{"name":"ok","state":{"terminated":{}}},{"name":"bad","state":{"terminated":{"exitCode":1}}}],
 			    "initContainerStatuses":[{"name":"i","state":{"terminated":{}}},{"name":"side","state":{"terminated":{}}}]}}`,
-			target.Pod{UID: "u", Containers: []string{"ok", "bad"}, Init: []string{"i", "side"}, Grace: 30 * time.Second, Done: []string{"i", "ok"}},
+			target.Pod{UID: "u", ObjectUID: "u", Containers: []string{"ok", "bad"}, Init: []string{"i", "side"}, Grace: 30 * time.Second, Done: []string{"i", "ok"}},
 		},
 		"an endless grace period": {
 			`{"metadata":{"name":"p","uid":"u"},"spec":{"terminationGracePeriodSeconds":9223372036854775807},"status":{"phase":"Succeeded"}}`,
-			target.Pod{UID: "u", Grace: 365 * 24 * time.Hour, Finished: true},
+			target.Pod{UID: "u", ObjectUID: "u", Grace: 365 * 24 * time.Hour, Finished: true},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -24,6 +24,9 @@ func responseError(resp *http.Response) error {
 	}
 	var status metav1.Status
 	if err := json.NewDecoder(io.LimitReader(resp.Body, maxStatusSize)).Decode(&status); err != nil || status.Kind != "Status" {
+		if resp.StatusCode == http.StatusNotFound {
+			return unreachable(unknownPath("HTTP " + resp.Status))
+		}
 		return unreachable(errors.New("HTTP " + resp.Status))
 	}
 	return statusError(status)
@@ -70,7 +73,18 @@ func Unexpected(cause error) error {
 		return unreachable(errors.New("a proxy or another server sent something else than was requested"))
 	}
 	if errors.Is(cause, api.ErrNotFound) {
-		return unreachable(errors.New(cause.Error())) // not wrapped, so that no caller mistakes the error for not_found
+		return unreachable(unknownPath(cause.Error())) // not wrapped, so that no caller mistakes the error for not_found
 	}
 	return WithSetupHint(cause)
+}
+
+// unknownPath is a 404 that is not about any one object.
+type unknownPath string
+
+func (e unknownPath) Error() string { return string(e) }
+
+// IsNotServed reports whether a request for a collection has failed because the server does not know its path, as when a CRD is missing.
+func IsNotServed(err error) bool {
+	_, unknown := errors.AsType[unknownPath](err)
+	return unknown || apierrors.IsNotFound(err) && statusDetails(err).Name == ""
 }

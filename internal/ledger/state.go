@@ -144,6 +144,7 @@ const (
 	Rebooted  Reason = "rebooted"
 	Expired   Reason = "expired"
 	Idle      Reason = "idle"
+	OverQuota Reason = "over-quota"
 	// Moving can still be cancelled. It becomes Moved once the destination is attached.
 	Moving Reason = "moving"
 	Moved  Reason = "moved"
@@ -168,6 +169,8 @@ func (reason Reason) Explain() string {
 		return "its lease ended"
 	case Moved:
 		return "it was moved to another container"
+	case OverQuota:
+		return "its GPUAttachment was deleted, and the quota had no room for a new one"
 	case Idle:
 		return "it was idle"
 	}

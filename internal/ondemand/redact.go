@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -21,6 +22,8 @@ func forTenant(err error) error {
 		return nil
 	} else if own, ok := errors.AsType[tenantError](err); ok {
 		return own.error
+	} else if exceeded, ok := errors.AsType[*quota.Exceeded](err); ok {
+		return exceeded
 	}
 	const seeEvents = "the pod's Events or the node's administrator can say why"
 	switch failure := api.AsError(err); {
@@ -63,10 +66,10 @@ func byProcesses(holders []api.Process) string {
 // noteFor returns what a container's programs are told of an Event, if anything.
 func noteFor(e target.Event) string {
 	switch e.Reason {
-	case "GPULeaseEnding", "GPULeaseRenewed", "GPULeaseEnded", "GPUIdle", "GPUTaken":
+	case "GPULeaseEnding", "GPULeaseRenewed", "GPULeaseEnded", "GPUIdle", "GPUTaken", "GPUOverQuota":
 		return e.Message
 	case "GPUReclaimed": // Its message names the slave pod.
-		return "a GPU's reservation was evicted, as when the node is drained: the GPU is taken back, and processes that hold it are ended"
+		return "a GPU's reservation was evicted, by a drain or for a pod of higher priority: the GPU is taken back, and processes that hold it are ended"
 	}
 	return ""
 }

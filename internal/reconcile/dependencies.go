@@ -28,9 +28,11 @@ type Dependencies struct {
 	Files     Files
 	// IsReserving reports whether slave pods are being created for a container.
 	IsReserving func(target.Target) bool
-	Events      target.Recorder
-	Uptime      func() ledger.Uptime
-	Log         *slog.Logger
+	// KeepForQueue returns those of the released slave pods that waiting requests take over. They are not deleted.
+	KeepForQueue func(ctx context.Context, slaves []string) []string
+	Events       target.Recorder
+	Uptime       func() ledger.Uptime
+	Log          *slog.Logger
 }
 
 // Runtime is the container runtime.

@@ -20,7 +20,9 @@ import (
 
 func orphans(state ledger.State, slaves map[string]reserve.Slave) (found []reserve.Slave) {
 	for _, name := range subtract(slices.Sorted(maps.Keys(slaves)), state.Attachments.SlavePods()) {
-		found = append(found, slaves[name])
+		if !slaves[name].Placeholder { // those belong to the allocator
+			found = append(found, slaves[name])
+		}
 	}
 	return found
 }

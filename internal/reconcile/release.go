@@ -51,7 +51,10 @@ func (r *Reconciler) deleteSlaves(ctx context.Context, names []string) (kept []s
 	// After a crash, a ledger that still said attached would take the GPU from the scheduler again. This write also
 	// makes the chargeback records. A full disk must not keep GPUs reserved, and the ledger's own writer reports it.
 	_ = r.deps.Ledger.Sync()
-	if len(names) == 0 {
+	// Another release may have finished meanwhile, and a slave pod that it kept for the queue is no longer ours to delete.
+	all := r.deps.Ledger.View().Attachments
+	names = filter(names, func(name string) bool { return slices.Contains(all.In(ledger.Releasing).SlavePods(), name) })
+	if names = subtract(names, r.deps.KeepForQueue(ctx, names)); len(names) == 0 {
 		return nil, nil
 	}
 	async.ReportProgress(ctx, "waiting for "+reserve.CountOf(len(names), "slave pod")+" to go")

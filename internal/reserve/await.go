@@ -75,7 +75,7 @@ func (p *Pool) awaitAdmission(ctx context.Context, reservations []Reservation) e
 
 // unschedulable turns the scheduler's reason for not placing a slave pod into an error.
 func unschedulable(reason string) error {
-	reason, _, _ = strings.Cut(reason, " preemption:") // slave pods never preempt
+	reason, _, _ = strings.Cut(reason, " preemption:") // the rest is about every node of the cluster
 	if strings.Contains(reason, "Insufficient "+vendorPrefix) {
 		return api.Errorf(api.ErrInsufficient, "the scheduler has assigned the free GPUs to another pod (%s): see `gpuhotplugctl gpus`, then retry", reason)
 	}

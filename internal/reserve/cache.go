@@ -85,7 +85,9 @@ func (p *Pool) Changed() <-chan struct{} {
 func (p *Pool) Run(ctx context.Context) {
 	kube.Follow(ctx, p.cluster, kube.Collection[corev1.Pod]{
 		Kind: "Pod", Path: slavesPath,
-		Select: func(node string) url.Values { return url.Values{"labelSelector": {nodeKey + "=" + labelValue(node)}} },
+		Select: func(node string) url.Values {
+			return url.Values{"labelSelector": {nodeKey + "=" + kube.LabelValue(node)}}
+		},
 		Listed: func(pods []corev1.Pod) {
 			p.cache.replace(slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return p.ignores(&pod) }))
 		},

@@ -1,8 +1,8 @@
 package reserve
 
 import (
+	"cmp"
 	"crypto/rand"
-	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"strings"
@@ -11,7 +11,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 )
@@ -26,6 +25,11 @@ const (
 	containerKey = "gpuhotplug.io/target-container"
 	gangKey      = "gpuhotplug.io/gang"
 	termsKey     = "gpuhotplug.io/terms"
+	// placeholderKey marks a slave pod that has no target yet, and reservedKey says when such a pod last got one.
+	placeholderKey = "gpuhotplug.io/placeholder"
+	reservedKey    = "gpuhotplug.io/reserved-at"
+	// classKey is the target's PriorityClass, if the pod was given that. The API server replaces an empty one in the spec with its default.
+	classKey = "gpuhotplug.io/target-priority-class"
 )
 
 // These labels copy the annotations that name the target, for users' selectors. Cilium allocates a cluster-wide
@@ -59,7 +63,7 @@ func manifest(claim Claim, gpus int, node *corev1.Node, image string, options Op
 			}},
 			SchedulerName:                 options.SchedulerName,
 			Tolerations:                   []corev1.Toleration{{Operator: corev1.TolerationOpExists}},
-			PriorityClassName:             kube.PriorityClass,
+			PriorityClassName:             claim.priorityClass(),
 			AutomountServiceAccountToken:  new(false),
 			EnableServiceLinks:            new(false),
 			TerminationGracePeriodSeconds: &grace,
@@ -85,18 +89,24 @@ func manifest(claim Claim, gpus int, node *corev1.Node, image string, options Op
 
 func metadata(claim Claim, node *corev1.Node) metav1.ObjectMeta {
 	labels, annotations := targetMetadata(claim)
-	labels[nodeKey], annotations[nodeKey] = labelValue(node.Name), node.Name
+	labels[nodeKey], annotations[nodeKey] = kube.LabelValue(node.Name), node.Name
 	// Karpenter would consolidate the node, and so end the work that the GPU was attached for.
 	annotations["karpenter.sh/do-not-disrupt"] = "true"
 	// The descheduler obeys this only if it is configured to. See also [kube.DeschedulerPolicy].
 	annotations["descheduler.alpha.kubernetes.io/prefer-no-eviction"] = "true"
 	meta := metav1.ObjectMeta{
-		Name: slaveName(claim.Target.Pod), Labels: labels, Annotations: annotations,
+		Name: slaveName(cmp.Or(claim.Target.Pod, "placeholder")), Labels: labels, Annotations: annotations,
 		// With a controller, `kubectl drain` needs no --force. An owner in another namespace would get the pod garbage-collected.
 		OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID, Controller: new(true)}},
 	}
 	if claim.Gang != "" {
 		meta.Annotations[gangKey] = claim.Gang
+	}
+	if claim.isPlaceholder() {
+		meta.Annotations[placeholderKey] = "true"
+	}
+	if claim.Priority.OfPod {
+		meta.Annotations[classKey] = claim.Priority.Class
 	}
 	return meta
 }
@@ -105,20 +115,11 @@ func metadata(claim Claim, node *corev1.Node) metav1.ObjectMeta {
 func targetMetadata(claim Claim) (labels, annotations map[string]string) {
 	t := claim.Target
 	terms, _ := json.Marshal(claim.Terms) // Terms has no field that can fail to encode
-	return map[string]string{namespaceLabel: t.Namespace, podLabel: labelValue(t.Pod)},
+	return map[string]string{namespaceLabel: t.Namespace, podLabel: kube.LabelValue(t.Pod)},
 		map[string]string{namespaceKey: t.Namespace, podKey: t.Pod, podUIDKey: t.PodUID, containerKey: t.Container, termsKey: string(terms)}
 }
 
 // slaveName never returns the same name twice, because PodResources identifies pods by name only.
 func slaveName(pod string) string {
 	return strings.TrimRight(fmt.Sprintf("%.40s", strings.ReplaceAll(pod, ".", "-")), "-") + "-gpu-" + strings.ToLower(rand.Text()[:10])
-}
-
-// labelValue shortens a name that is too long for a label, and keeps it unique.
-func labelValue(name string) string {
-	if len(name) <= validation.LabelValueMaxLength {
-		return name
-	}
-	sum := sha256.Sum256([]byte(name))
-	return fmt.Sprintf("%.46s-%x", name, sum[:8])
 }

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/yaml"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -43,7 +44,10 @@ func TestTheManifestMatchesTheGoldenFile(t *testing.T) {
 func TestTheSlavePodsOfEveryReleaseAreUnderstood(t *testing.T) {
 	for _, file := range []string{"testdata/slave.yaml", "testdata/slave-released.yaml"} {
 		pod := readPod(t, file)
-		want := Slave{Name: pod.Name, Node: "gpu-7", NodeUID: "node-uid", Target: claim.Target, Gang: "g1", Terms: gangClaim.Terms, Resource: Resource}
+		want := Slave{
+			Name: pod.Name, Node: "gpu-7", NodeUID: "node-uid", Target: claim.Target, Gang: "g1", Terms: gangClaim.Terms, Resource: Resource,
+			GPUs: 2, Grace: claim.Grace + extraGrace, PriorityClass: kube.PriorityClass,
+		}
 		if got := describe(pod, Slave{}, time.Now()); got != want {
 			t.Errorf("%s reads as %+v, want %+v", file, got, want)
 		}
@@ -60,7 +64,7 @@ func TestTheSlavePodsOfANodeShareOneCiliumIdentity(t *testing.T) {
 }
 
 func TestALongNodeNameKeepsItsReleasedLabel(t *testing.T) {
-	if got, want := labelValue(strings.Repeat("a", 64)), strings.Repeat("a", 46)+"-ffe054fe7ae0cb6d"; got != want {
+	if got, want := kube.LabelValue(strings.Repeat("a", 64)), strings.Repeat("a", 46)+"-ffe054fe7ae0cb6d"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }
@@ -73,10 +77,10 @@ func FuzzNames(f *testing.F) {
 		if len(validation.IsDNS1123Subdomain(name)) > 0 {
 			return
 		}
-		if problems := slices.Concat(validation.IsDNS1123Label(slaveName(name)), validation.IsValidLabelValue(labelValue(name))); len(problems) > 0 {
+		if problems := slices.Concat(validation.IsDNS1123Label(slaveName(name)), validation.IsValidLabelValue(kube.LabelValue(name))); len(problems) > 0 {
 			t.Fatalf("%q: %v", name, problems)
 		}
-		if first := slaveName(name); slaveName(name) == first || labelValue(name) == labelValue(name+"a") {
+		if first := slaveName(name); slaveName(name) == first || kube.LabelValue(name) == kube.LabelValue(name+"a") {
 			t.Fatalf("%q: a name or a label is not unique", name)
 		}
 	})

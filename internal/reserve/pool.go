@@ -67,7 +67,18 @@ type Claim struct {
 	// Resource is the extended resource that the slave pods request. Empty means [Resource].
 	Resource string
 	// Grace is the termination grace period of the target's pod, which its slave pods must outlast.
-	Grace time.Duration
+	Grace    time.Duration
+	Priority target.Priority
+}
+
+// isPlaceholder reports whether the claim is for no container yet.
+func (c Claim) isPlaceholder() bool { return c.Target == target.Target{} }
+
+func (c Claim) priorityClass() string {
+	if c.Priority.OfPod {
+		return c.Priority.Class
+	}
+	return kube.PriorityClass
 }
 
 func (c Claim) resource() corev1.ResourceName {
@@ -109,6 +120,16 @@ func (p *Pool) CreateSlaves(ctx context.Context, claim Claim, pods, gpusEach int
 		err = cmp.Or(p.checkSchedulerView(ctx, inputs.node, claim.resource()), err)
 	}
 	return reservations, err
+}
+
+// CreatePlaceholder creates a slave pod for a claim without a target. It does not wait for the scheduler.
+func (p *Pool) CreatePlaceholder(ctx context.Context, claim Claim) (string, error) {
+	inputs, err := p.prepare(ctx)
+	if err != nil {
+		return "", err
+	}
+	pod := manifest(claim, 1, inputs.node, inputs.image, inputs.options)
+	return pod.Name, p.create(ctx, slavesPath, pod)
 }
 
 // joinDistinct is [errors.Join] without repeated messages. The pods of one request usually fail for the same reason.

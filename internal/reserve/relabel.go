@@ -3,11 +3,13 @@ package reserve
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 )
 
-// Relabel changes the target and the terms in a slave pod's labels and annotations. The rest of the claim cannot change.
+// Relabel changes the target and the terms in a slave pod's labels and annotations. A claim without a target makes the pod a
+// placeholder, and a placeholder also gets the claim's gang. The rest of the claim cannot change.
 func (p *Pool) Relabel(ctx context.Context, slave string, claim Claim) error {
 	if slave == "" {
 		return errors.New("relabel a slave pod that has no name")
@@ -22,7 +24,17 @@ func (p *Pool) Relabel(ctx context.Context, slave string, claim Claim) error {
 	for key, value := range labels {
 		changedLabels[key] = value
 	}
-	patch := map[string]any{"metadata": map[string]any{"labels": changedLabels, "annotations": annotations}}
+	changedAnnotations := map[string]any{}
+	for key, value := range annotations {
+		changedAnnotations[key] = value
+	}
+	if slaves, _, _ := p.cache.read(); claim.isPlaceholder() {
+		changedAnnotations[placeholderKey], changedAnnotations[gangKey] = "true", nil
+	} else if slaves[slave].Placeholder {
+		changedAnnotations[placeholderKey], changedAnnotations[gangKey] = nil, claim.Gang
+		changedAnnotations[reservedKey] = time.Now().UTC().Format(time.RFC3339)
+	}
+	patch := map[string]any{"metadata": map[string]any{"labels": changedLabels, "annotations": changedAnnotations}}
 	if err := client.Patch(ctx, slavesPath+kube.Path(slave), patch, nil); err != nil {
 		return kube.Unexpected(err)
 	}

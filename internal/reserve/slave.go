@@ -20,7 +20,14 @@ type Slave struct {
 	Gang     string
 	Resource string
 	Terms    target.Terms
-	Created  time.Time
+	// Created is when the pod was created, or when it stopped being a placeholder.
+	Created time.Time
+	// Placeholder says that the pod has no target yet. See [Placeholders].
+	Placeholder bool
+	// GPUs, Grace and PriorityClass are what the pod was created with.
+	GPUs          int
+	Grace         time.Duration
+	PriorityClass string
 	// Admitted says that the kubelet has accepted the pod. The reservation holds from then on.
 	Admitted bool
 	// Unschedulable is the scheduler's reason for not placing the pod, if there is one.
@@ -30,6 +37,9 @@ type Slave struct {
 	// Evicted is when we saw the pod being deleted gracefully, and Deadline is when its reservation expires.
 	Evicted, Deadline time.Time
 }
+
+// IsLive reports whether the pod has neither ended nor been evicted.
+func (s Slave) IsLive() bool { return s.Name != "" && s.Ended == "" && s.Evicted.IsZero() }
 
 // describe converts a pod to a Slave. known is the previous result for the same pod, if there is one.
 func describe(pod *corev1.Pod, known Slave, now time.Time) Slave {
@@ -43,20 +53,31 @@ func describe(pod *corev1.Pod, known Slave, now time.Time) Slave {
 	if json.Unmarshal([]byte(annotations[termsKey]), &s.Terms) != nil || s.Terms.TTL < 0 || s.Terms.Idle < 0 {
 		s.Terms = target.Terms{}
 	}
+	if reserved, err := time.Parse(time.RFC3339, annotations[reservedKey]); err == nil {
+		s.Created = reserved
+	}
+	s.Placeholder, s.PriorityClass = annotations[placeholderKey] != "", pod.Spec.PriorityClassName
+	if class, set := annotations[classKey]; set {
+		s.PriorityClass = class
+	}
+	if seconds := pod.Spec.TerminationGracePeriodSeconds; seconds != nil {
+		s.Grace = time.Duration(*seconds) * time.Second
+	}
 	for _, owner := range pod.OwnerReferences {
 		if owner.Kind == "Node" {
 			s.NodeUID = string(owner.UID)
 		}
 	}
 	for _, c := range pod.Spec.Containers {
-		for name := range c.Resources.Limits {
+		for name, quantity := range c.Resources.Limits {
 			if strings.HasPrefix(string(name), vendorPrefix) {
-				s.Resource = string(name)
+				s.Resource, s.GPUs = string(name), int(quantity.Value())
 			}
 		}
 	}
 	for _, c := range pod.Status.Conditions {
-		if c.Type == corev1.PodScheduled && c.Reason == corev1.PodReasonUnschedulable && pod.Spec.NodeName == "" {
+		// A pod with a nominated node is waiting for the pods that it has preempted.
+		if c.Type == corev1.PodScheduled && c.Reason == corev1.PodReasonUnschedulable && pod.Spec.NodeName == "" && pod.Status.NominatedNodeName == "" {
 			s.Unschedulable = c.Message
 		}
 	}

@@ -57,7 +57,7 @@ func asStuck(pod *corev1.Pod, now time.Time) (StuckSlave, bool) {
 		return StuckSlave{}, false
 	}
 	slave := describe(pod, Slave{}, now)
-	if !slave.Admitted || slave.Ended != "" || !slave.Evicted.IsZero() || now.Sub(pod.Status.StartTime.Time) < startupAllowance {
+	if slave.Placeholder || !slave.Admitted || slave.Ended != "" || !slave.Evicted.IsZero() || now.Sub(pod.Status.StartTime.Time) < startupAllowance {
 		return StuckSlave{}, false
 	}
 	stuck := StuckSlave{Name: slave.Name, Target: slave.Target}

@@ -17,7 +17,7 @@ import (
 const (
 	// revision must be raised with every change to the shared objects. While a fleet is being upgraded,
 	// it keeps an older setup from removing what newer daemons need.
-	revision    = 5
+	revision    = 6
 	revisionKey = "gpuhotplug.io/revision"
 )
 
@@ -29,7 +29,7 @@ type object interface {
 // sharedObjects returns the objects that all nodes share, except the PriorityClass. They are in the order in which to
 // apply them: each comes after its dependencies, and the policies come before the permissions that they confine.
 func sharedObjects(withPolicies bool) []object {
-	objects := []object{slaveNamespace(), namespace(kube.SystemNamespace, "privileged")}
+	objects := []object{slaveNamespace(), namespace(kube.SystemNamespace, "privileged"), crd()}
 	if withPolicies {
 		objects = append(objects, policies()...)
 	}

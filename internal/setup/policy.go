@@ -15,6 +15,7 @@ import (
 // The slave pod policy is last, so that its enforcement implies that the others are enforced too.
 func policies() []object {
 	return slices.Concat(
+		attachmentPolicy(),
 		deschedulerPolicy(),
 		policy(kube.PriorityPolicy, admissionv1.ValidatingAdmissionPolicySpec{
 			MatchConstraints: matchPods(metav1.LabelSelectorOpNotIn, admissionv1.Create),
@@ -24,12 +25,10 @@ func policies() []object {
 		}),
 		policy(kube.SlavePolicy, admissionv1.ValidatingAdmissionPolicySpec{
 			MatchConstraints: matchPods(metav1.LabelSelectorOpIn, admissionv1.Create, admissionv1.Update, admissionv1.Delete),
-			// The policy applies only to the daemons, not to the scheduler, the kubelet, controllers, evictions or admins.
-			MatchConditions: []admissionv1.MatchCondition{{
-				Name: "by-a-daemon", Expression: fmt.Sprintf("request.userInfo.username.startsWith('%s')", kube.AccountPrefix),
-			}},
-			Variables:   slices.Concat(ownerVariables(), slavePodVariables()),
-			Validations: slices.Concat(ownerRules(), onlyFor(admissionv1.Create, slavePodRules()...), onlyFor(admissionv1.Update, updateRules()...)),
+			MatchConditions:  byADaemon(),
+			Variables:        slices.Concat(ownerVariables(), slavePodVariables()),
+			Validations: slices.Concat([]admissionv1.Validation{ownerRule("a node may touch only its own slave pods")},
+				onlyFor(admissionv1.Create, slavePodRules()...), onlyFor(admissionv1.Update, updateRules()...)),
 		}),
 	)
 }
@@ -47,25 +46,36 @@ func deschedulerPolicy() []object {
 	})
 }
 
+// byADaemon keeps a policy from applying to the scheduler, the kubelet, controllers, evictions and admins.
+func byADaemon() []admissionv1.MatchCondition {
+	return []admissionv1.MatchCondition{{Name: "by-a-daemon", Expression: fmt.Sprintf("request.userInfo.username.startsWith('%s')", kube.AccountPrefix)}}
+}
+
+func accountVariable() admissionv1.Variable {
+	return admissionv1.Variable{Name: "account", Expression: fmt.Sprintf("request.userInfo.username.substring(%d)", len(kube.AccountPrefix))}
+}
+
+// labelNamesNode mirrors [kube.LabelValue]: a node name of over 63 characters is cut to 46, followed by a hash.
+const labelNamesNode = "size(variables.node) <= 63 ? variables.label == variables.node : variables.label.startsWith(variables.node.substring(0, 46))"
+
 func ownerVariables() []admissionv1.Variable {
 	return []admissionv1.Variable{
-		{Name: "account", Expression: fmt.Sprintf("request.userInfo.username.substring(%d)", len(kube.AccountPrefix))},
+		accountVariable(),
 		{Name: "pod", Expression: "request.operation == 'CREATE' ? object : oldObject"},
 		{Name: "label", Expression: fmt.Sprintf("variables.pod.metadata.?labels[?'%s'].orValue('')", kube.NodeKey)},
 		{Name: "node", Expression: fmt.Sprintf("variables.pod.metadata.?annotations[?'%s'].orValue(variables.label)", kube.NodeKey)},
 	}
 }
 
-// ownerRules compares the slave pod's node with the node that the request comes from.
-func ownerRules() []admissionv1.Validation {
+// ownerRule compares the object's node with the node that the request comes from.
+func ownerRule(message string) admissionv1.Validation {
 	// The chart's pods share an account, but the API server adds the node of a token that is bound to a pod.
 	// Any other token of that account has no node, and is refused.
 	const byToken = "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [variables.node]"
 	// This mirrors [accountName]. CEL has no hash function, so only the prefix of a shortened name is compared.
 	byName := fmt.Sprintf("size(variables.node) <= %[2]d ? variables.account == '%[1]s' + variables.node : "+
 		"variables.account.startsWith(('%[1]s' + variables.node).substring(0, %[3]d))", accountPrefix, maxFullNodeName, shortenedLength-1)
-	return []admissionv1.Validation{rule(
-		fmt.Sprintf("variables.account == '%s' ? (%s) : (%s)", kube.ChartAccount, byToken, byName), "a node may touch only its own slave pods")}
+	return rule(fmt.Sprintf("variables.account == '%s' ? (%s) : (%s)", kube.ChartAccount, byToken, byName), message)
 }
 
 func updateRules() []admissionv1.Validation {

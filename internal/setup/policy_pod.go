@@ -28,9 +28,7 @@ const containerEntry = `k:{"name":"` + kube.SlaveContainer + `"}`
 // a later release can add a label or a field. Any image is allowed, because each node uses its own sandbox image.
 func slavePodRules() []admissionv1.Validation {
 	rules := []admissionv1.Validation{
-		// A label value has at most 63 characters. A longer node name is cut to 46, followed by a hash.
-		rule("size(variables.node) <= 63 ? variables.label == variables.node : variables.label.startsWith(variables.node.substring(0, 46))",
-			"a slave pod is labelled with its node"),
+		rule(labelNamesNode, "a slave pod is labelled with its node"),
 		rule("object.metadata.?ownerReferences.orValue([]).map(o, [o.kind, o.name]) == [['Node', variables.node]]",
 			"a slave pod is owned by its node"),
 		rule("object.spec.?nodeName.orValue('') == '' && "+
@@ -38,8 +36,9 @@ func slavePodRules() []admissionv1.Validation {
 			"object.spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms.all(t, "+
 			"t.?matchFields.orValue([]).exists(f, f.key == 'metadata.name' && f.operator == 'In' && f.values == [variables.node]))",
 			"a slave pod goes through the scheduler to its own node"),
-		rule(fmt.Sprintf("object.spec.?priorityClassName.orValue('') == '%s'", kube.PriorityClass),
-			"a slave pod has the PriorityClass "+kube.PriorityClass),
+		// It may have its target's class. It can then preempt, but only on its own node.
+		rule(fmt.Sprintf("!object.spec.?priorityClassName.orValue('').startsWith('%s')", kube.SystemClassPrefix),
+			"a slave pod has none of the system's PriorityClasses"),
 		rule("object.spec.?serviceAccountName.orValue('default') == 'default' && !object.spec.?automountServiceAccountToken.orValue(true)",
 			"a slave pod gets no service account token"),
 		rule(fmt.Sprintf("object.spec.containers.exists(c, c.name == '%s') && (size(object.spec.containers) == 1 || "+

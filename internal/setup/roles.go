@@ -21,6 +21,7 @@ func sharedRoles() []object {
 		named(rbacv1.SchemeGroupVersion, "Role", kube.SlaveNamespace, roleName, &rbacv1.Role{Rules: rules(kube.Permissions(), kube.SlaveNamespace)}),
 		slaveBinding(),
 		clusterRole(selfServiceRole, kube.SelfServicePermissions()),
+		readerRole(),
 		sharedClusterRole(),
 		clusterBinding(roleName, roleName, everyNode()),
 	}

@@ -73,7 +73,10 @@ func Uninstall(ctx context.Context, opts Options, daemon Daemon, force bool) (Re
 				return cmp.Or(err, api.Errorf(api.ErrBusy, "GPUs are being attached meanwhile: stop what asks for them, then run this again"))
 			}
 		}
-		return checkNoSlavesOn(ctx, node, admin, own, daemonErr)
+		if err := checkNoSlavesOn(ctx, node, admin, own, daemonErr); err != nil || admin == nil && own == nil {
+			return err
+		}
+		return removeAttachments(ctx, cmp.Or(admin, own), node)
 	}
 	if own == nil {
 		err = checkUnused()

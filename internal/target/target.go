@@ -43,8 +43,10 @@ func Sorted(targets []Target) []Target {
 // Pod is what the API server says of a target's pod.
 type Pod struct {
 	// UID is comparable with [Target.PodUID].
-	UID  string
-	Node string
+	UID string
+	// ObjectUID is the UID in the API server. It differs from UID only for a static pod.
+	ObjectUID string
+	Node      string
 	// Local says that Node is the daemon's node.
 	Local bool
 	// Containers leaves out init containers; Init has them.

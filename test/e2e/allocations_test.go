@@ -42,7 +42,7 @@ func (s *scene) accounting(gpus ...api.Attachment) error {
 }
 
 // reserved returns an error unless exactly the slave pods of these attachments exist, and the kubelet has allocated the
-// right GPUs to them.
+// right GPUs to them. It ignores placeholders, which may hold a GPU for a request that waits.
 func (s *scene) reserved(gpus ...api.Attachment) error {
 	if s.stage.resident != nil {
 		gpus = append(slices.Clone(gpus), s.stage.resident.attachment)
@@ -55,13 +55,18 @@ func (s *scene) reserved(gpus ...api.Attachment) error {
 		wantAllocations = append(wantAllocations, a.GPU.UUID+" "+a.SlavePod)
 	}
 	pods, podsErr := s.Pods(testnode.SlaveNamespace)
+	var placeholders []string
 	for _, pod := range pods {
-		gotPods = append(gotPods, pod.Name)
+		if isPlaceholder(pod) {
+			placeholders = append(placeholders, pod.Name)
+		} else {
+			gotPods = append(gotPods, pod.Name)
+		}
 	}
 	allocations, allocationsErr := s.Allocations()
 	for uuid, owners := range allocations {
 		for _, owner := range owners {
-			if slave, ok := strings.CutPrefix(owner, testnode.SlaveNamespace+"/"); ok {
+			if slave, ok := strings.CutPrefix(owner, testnode.SlaveNamespace+"/"); ok && !slices.Contains(placeholders, slave) {
 				gotAllocations = append(gotAllocations, uuid+" "+slave)
 			}
 		}

@@ -16,6 +16,8 @@ import (
 // checkNothingIsLeft runs after every scenario, before its pods are deleted.
 func (s *scene) checkNothingIsLeft() {
 	s.must(s.accounting())
+	s.awaitPlaceholders(0)
+	s.Await("the GPUAttachments match the ledger", s.objectsMatchLedger)
 	for _, c := range s.Containers() {
 		i := slices.IndexFunc(s.created, func(pod *corev1.Pod) bool { return string(pod.UID) == c.PodUID })
 		if i < 0 {

@@ -25,6 +25,182 @@ metadata:
   name: gpuhotplug-system
 spec: {}
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpuattachments.gpuhotplug.io
+spec:
+  group: gpuhotplug.io
+  names:
+    kind: GPUAttachment
+    listKind: GPUAttachmentList
+    plural: gpuattachments
+    shortNames:
+    - gpua
+    singular: gpuattachment
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.podName
+      name: Pod
+      type: string
+    - jsonPath: .spec.container
+      name: Container
+      priority: 1
+      type: string
+    - jsonPath: .spec.nodeName
+      name: Node
+      type: string
+    - jsonPath: .status.gpu.uuid
+      name: GPU
+      type: string
+    - jsonPath: .status.gpu.name
+      name: Model
+      priority: 1
+      type: string
+    - jsonPath: .status.state
+      name: State
+      type: string
+    - jsonPath: .spec.source
+      name: Source
+      type: string
+    - jsonPath: .status.expiresAt
+      name: Expires
+      type: string
+    - jsonPath: .status.message
+      name: Message
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: One GPU that a pod has or waits for. The node's daemon writes
+          it. Creating, editing or deleting it attaches and detaches nothing.
+        properties:
+          spec:
+            description: Who asked for the GPU.
+            properties:
+              container:
+                type: string
+              nodeName:
+                type: string
+              podName:
+                type: string
+              podUID:
+                description: The UID by which the kubelet knows the pod.
+                type: string
+              resource:
+                description: The extended resource, such as nvidia.com/gpu.
+                type: string
+              source:
+                description: 'How the GPU was requested: socket, annotation or pod.'
+                type: string
+            required:
+            - nodeName
+            - podName
+            - podUID
+            - container
+            - source
+            type: object
+          status:
+            description: What has become of the request.
+            properties:
+              attachedAt:
+                format: date-time
+                type: string
+              expiresAt:
+                description: When the lease ends, if there is one.
+                format: date-time
+                type: string
+              gpu:
+                properties:
+                  busID:
+                    type: string
+                  index:
+                    description: The number that nvidia-smi shows on the node.
+                    type: integer
+                  minor:
+                    description: The N of /dev/nvidiaN.
+                    type: integer
+                  name:
+                    type: string
+                  uuid:
+                    type: string
+                type: object
+              id:
+                description: The ID of the attachment on its node.
+                type: string
+              message:
+                description: What the pod waits for, or why it is losing the GPU.
+                type: string
+              state:
+                description: One of waiting, reserving, granting, attached, waiting-for-container,
+                  waiting-for-gpu and revoking.
+                type: string
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuhotplug-attachments
+spec:
+  failurePolicy: Fail
+  matchConditions:
+  - expression: request.userInfo.username.startsWith('system:serviceaccount:gpuhotplug-system:')
+    name: by-a-daemon
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+    - apiGroups:
+      - gpuhotplug.io
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+      resources:
+      - gpuattachments
+      scope: '*'
+  validations:
+  - expression: 'variables.account == ''gpuhotplugd'' ? (request.userInfo.?extra[?''authentication.kubernetes.io/node-name''].orValue([])
+      == [variables.node]) : (size(variables.node) <= 248 ? variables.account == ''node-''
+      + variables.node : variables.account.startsWith((''node-'' + variables.node).substring(0,
+      199)))'
+    message: a node may touch only its own GPUAttachments
+    reason: Forbidden
+  - expression: 'object == null || object.spec.nodeName == variables.node && (size(variables.node)
+      <= 63 ? variables.label == variables.node : variables.label.startsWith(variables.node.substring(0,
+      46)))'
+    message: a GPUAttachment names its node, and is labelled with it
+    reason: Forbidden
+  variables:
+  - expression: request.userInfo.username.substring(40)
+    name: account
+  - expression: '(request.operation == ''CREATE'' ? object : oldObject).spec.nodeName'
+    name: node
+  - expression: 'object == null ? '''' : object.metadata.?labels[?''gpuhotplug.io/node''].orValue('''')'
+    name: label
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuhotplug-attachments
+spec:
+  policyName: gpuhotplug-attachments
+  validationActions:
+  - Deny
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -158,9 +334,8 @@ spec:
       == 'In' && f.values == [variables.node])))
     message: a slave pod goes through the scheduler to its own node
     reason: Forbidden
-  - expression: request.operation != 'CREATE' || (object.spec.?priorityClassName.orValue('')
-      == 'gpuhotplug')
-    message: a slave pod has the PriorityClass gpuhotplug
+  - expression: request.operation != 'CREATE' || (!object.spec.?priorityClassName.orValue('').startsWith('system-'))
+    message: a slave pod has none of the system's PriorityClasses
     reason: Forbidden
   - expression: request.operation != 'CREATE' || (object.spec.?serviceAccountName.orValue('default')
       == 'default' && !object.spec.?automountServiceAccountToken.orValue(true))
@@ -348,8 +523,24 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+  name: gpuhotplug:view
+rules:
+- apiGroups:
+  - gpuhotplug.io
+  resources:
+  - gpuattachments
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
   annotations:
-    gpuhotplug.io/revision: "5"
+    gpuhotplug.io/revision: "6"
   name: gpuhotplug
 rules:
 - apiGroups:
@@ -376,6 +567,38 @@ rules:
   - gpuhotplug
   resources:
   - namespaces
+  verbs:
+  - get
+- apiGroups:
+  - gpuhotplug.io
+  resources:
+  - gpuattachments
+  verbs:
+  - create
+  - list
+  - watch
+  - update
+  - delete
+- apiGroups:
+  - ""
+  resources:
+  - resourcequotas
+  verbs:
+  - list
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - gpuhotplug-attachments
+  resources:
+  - validatingadmissionpolicies
+  verbs:
+  - get
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - gpuhotplug-attachments
+  resources:
+  - validatingadmissionpolicybindings
   verbs:
   - get
 - apiGroups:

@@ -1,0 +1,213 @@
+package quota
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"net/url"
+	"slices"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/resourceversion"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/async"
+	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+)
+
+// A cluster that lacks the CRD is asked again after idleProbe, or after requestProbe if a request needs to know.
+const (
+	idleProbe    = time.Minute
+	requestProbe = 2 * time.Second
+)
+
+// objectCache has this node's objects, from the watch and from the answers to our own writes.
+type objectCache struct {
+	mu sync.Mutex
+	// objects is nil until they have been listed, and while the cluster does not serve them.
+	objects map[types.UID]*cachedObject
+	// failure is why the last list failed, and failedAt is when.
+	failure  error
+	failedAt time.Time
+	// answered is broadcast after each list.
+	answered async.Signal
+	// relist asks for a list now, without the back-off.
+	relist chan struct{}
+}
+
+type cachedObject struct {
+	*gpuattachment.GPUAttachment
+	// deleted keeps an event from before our own delete from bringing the object back.
+	deleted bool
+	// used says that the object has stood for a GPU since the daemon started.
+	used bool
+}
+
+// isOff reports whether an error means that the cluster has no CRD, or was set up by a release that had none.
+// RBAC is checked first, so the latter is a 403.
+func isOff(err error) bool { return kube.IsNotServed(err) || apierrors.IsForbidden(err) }
+
+// watch follows this node's objects until ctx ends.
+func (c *Controller) watch(ctx context.Context) {
+	for ctx.Err() == nil {
+		following, stop := context.WithCancel(ctx)
+		off, done := make(chan struct{}, 1), make(chan struct{})
+		go func() {
+			defer close(done)
+			kube.Follow(following, c.deps.Cluster, c.collection(func() { stop(); async.Notify(off) }))
+		}()
+		select {
+		case <-ctx.Done():
+		case <-c.objects.relist:
+		case <-off:
+			select {
+			case <-ctx.Done():
+			case <-c.objects.relist:
+			case <-time.After(wait.Jitter(idleProbe, 1)):
+			}
+		}
+		stop()
+		<-done
+	}
+}
+
+func (c *Controller) collection(turnOff func()) kube.Collection[gpuattachment.GPUAttachment] {
+	// A long node name is shortened in the label, so the selector can match another node's objects.
+	isForeign := func(o gpuattachment.GPUAttachment) bool { return o.Spec.NodeName != c.deps.Cluster.NodeName() }
+	return kube.Collection[gpuattachment.GPUAttachment]{
+		Kind: gpuattachment.Kind, Path: gpuattachment.Path(""),
+		Select: func(node string) url.Values {
+			return url.Values{"labelSelector": {kube.NodeKey + "=" + kube.LabelValue(node)}}
+		},
+		Listed: func(list []gpuattachment.GPUAttachment) {
+			c.objects.replace(slices.DeleteFunc(list, isForeign))
+			c.enqueueAll()
+		},
+		Changed: func(o *gpuattachment.GPUAttachment, gone bool) {
+			if gone || isForeign(*o) {
+				c.objects.forget(o)
+				c.queue.Add(o.Namespace) // at once, since another node can now take the room
+			} else {
+				c.objects.store(o)
+				c.queue.AddAfter(o.Namespace, syncDelay)
+			}
+		},
+		Broken: func(err error) {
+			if c.objects.fail(err); isOff(err) {
+				c.locked(func() { clear(c.counted) })
+				turnOff()
+			}
+		},
+		Resumed: func() {},
+	}
+}
+
+// await reports whether the cluster serves the objects. If that is not known, it finds out.
+func (c *objectCache) await(ctx context.Context) (on bool, err error) {
+	answered := c.answered.Next()
+	if on, failedAt, failure := c.state(); on || isOff(failure) && time.Since(failedAt) < requestProbe {
+		return on, nil
+	} else if failure != nil { // otherwise the first list is on its way
+		async.Notify(c.relist)
+	}
+	select {
+	case <-answered:
+	case <-ctx.Done():
+		return false, api.Errorf(api.ErrUnavailable, "the API server has not listed the GPUAttachments in time: retry")
+	}
+	if on, _, err = c.state(); on || isOff(err) {
+		return on, nil
+	}
+	return false, err
+}
+
+func (c *objectCache) state() (on bool, failedAt time.Time, failure error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.objects != nil, c.failedAt, c.failure
+}
+
+func (c *objectCache) fail(err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.failure, c.failedAt = err, time.Now(); isOff(err) {
+		c.objects = nil
+	}
+	c.answered.Broadcast()
+}
+
+// replace can lose an object that was created during the list. The watch then reports it.
+func (c *objectCache) replace(list []gpuattachment.GPUAttachment) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	known := c.objects
+	c.objects, c.failure = map[types.UID]*cachedObject{}, nil
+	for _, o := range list {
+		if old := known[o.UID]; old != nil {
+			c.objects[o.UID] = old
+		}
+		c.storeLocked(&o)
+	}
+	c.answered.Broadcast()
+}
+
+func (c *objectCache) store(o *gpuattachment.GPUAttachment) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.storeLocked(o)
+}
+
+// storeLocked keeps the newer version, because the watch can lag behind the answers to our writes.
+func (c *objectCache) storeLocked(o *gpuattachment.GPUAttachment) {
+	o.ManagedFields = nil // they are most of the object, and an update without them leaves them as they are
+	if known := c.objects[o.UID]; known == nil && c.objects != nil {
+		c.objects[o.UID] = &cachedObject{GPUAttachment: o}
+	} else if known != nil {
+		if order, _ := resourceversion.CompareResourceVersion(o.ResourceVersion, known.ResourceVersion); order >= 0 {
+			known.GPUAttachment = o
+		}
+	}
+}
+
+func (c *objectCache) forget(o *gpuattachment.GPUAttachment) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.objects, o.UID)
+}
+
+// edit calls change if the object is still in the cache.
+func (c *objectCache) edit(o *gpuattachment.GPUAttachment, change func(*cachedObject)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if known := c.objects[o.UID]; known != nil {
+		change(known)
+	}
+}
+
+// in returns a namespace's objects, in a stable order. The caller must not change them.
+func (c *objectCache) in(namespace string) (list []*gpuattachment.GPUAttachment) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, o := range c.objects {
+		if o.Namespace == namespace && !o.deleted {
+			list = append(list, o.GPUAttachment)
+		}
+	}
+	slices.SortFunc(list, func(a, b *gpuattachment.GPUAttachment) int { return cmp.Compare(a.Name, b.Name) })
+	return list
+}
+
+func (c *objectCache) namespaces() []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	names := map[string]bool{}
+	for _, o := range c.objects {
+		names[o.Namespace] = true
+	}
+	return slices.Collect(maps.Keys(names))
+}

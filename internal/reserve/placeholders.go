@@ -1,0 +1,261 @@
+package reserve
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/async"
+)
+
+// A placeholder is a slave pod with one GPU and no target yet. It stands for a waiting request in the scheduler's own queue,
+// where it gets a freed GPU ahead of pods of lower priority, or preempts them. The scheduler does not keep the order of our
+// queue, so placeholders belong to no request: their GPUs count as free, and the request that is admitted next takes them over.
+
+const (
+	// cacheTimeout is how long the watch may take to report our own write.
+	cacheTimeout = 2 * time.Second
+	// bindTimeout is how long a request waits for a pending placeholder to get a free GPU, before it creates its own slave pod.
+	bindTimeout = time.Second
+)
+
+// PlaceholderPool is what [Placeholders] needs of a [Pool].
+type PlaceholderPool interface {
+	CachedSlaves() (map[string]Slave, error)
+	Changed() <-chan struct{}
+	Allocations(context.Context) (Allocations, error)
+	CreatePlaceholder(context.Context, Claim) (name string, err error)
+	Relabel(ctx context.Context, slave string, claim Claim) error
+	Release(ctx context.Context, slaves []string) (released []string, err error)
+}
+
+// Placeholders keeps the placeholders of a node, and uses them for reservations before it asks [DevicePlugin] for the rest.
+type Placeholders struct {
+	DevicePlugin DevicePlugin
+	Pool         PlaceholderPool
+
+	// lock is held from reading the cache until the cache shows the resulting writes.
+	lock async.Locks[struct{}]
+}
+
+// List returns the placeholders, first those that have a GPU. While the slave pods are unknown there are none.
+func (p *Placeholders) List() (list []Slave) {
+	slaves, _ := p.Pool.CachedSlaves()
+	for _, admitted := range []bool{true, false} {
+		for _, name := range slices.Sorted(maps.Keys(slaves)) {
+			if s := slaves[name]; s.Placeholder && s.Admitted == admitted {
+				list = append(list, s)
+			}
+		}
+	}
+	return list
+}
+
+// suits reports whether a slave pod can be relabelled for a claim. The fields that it compares are immutable in a pod.
+func (s Slave) suits(claim Claim) bool {
+	return s.IsLive() && s.GPUs == 1 && s.Resource == string(claim.resource()) && s.PriorityClass == claim.priorityClass() && s.Grace >= claim.Grace+extraGrace
+}
+
+// pair gives each claim a slave pod that suits it, and returns what is left of both.
+func pair(claims []Claim, slaves []Slave) (unmet []Claim, surplus []Slave) {
+	surplus = slices.Clone(slaves)
+	for _, claim := range claims {
+		if i := slices.IndexFunc(surplus, func(s Slave) bool { return s.suits(claim) }); i >= 0 {
+			surplus = slices.Delete(surplus, i, i+1)
+		} else {
+			unmet = append(unmet, claim)
+		}
+	}
+	return unmet, surplus
+}
+
+// Sync creates and deletes placeholders until each claim has one. It calls wanted under its lock, and does nothing if that returns false.
+func (p *Placeholders) Sync(ctx context.Context, wanted func() ([]Claim, bool)) error {
+	unlock, err := p.lock.Lock(ctx, struct{}{})
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	claims, known := wanted()
+	if _, err := p.Pool.CachedSlaves(); err != nil || !known {
+		return err
+	}
+	unmet, surplus := pair(claims, p.List())
+	if err := p.release(ctx, surplus); err != nil {
+		return err
+	}
+	for _, claim := range unmet {
+		name, err := p.Pool.CreatePlaceholder(ctx, claim)
+		if err == nil {
+			err = p.awaitCache(ctx, name, func(s Slave) bool { return s.Placeholder })
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Keep makes placeholders of released slave pods, as far as the claims lack one with a GPU, and returns their names.
+// The scheduler then never sees the GPU as free. A pending placeholder would lose it to any pod for a second after its creation,
+// while the scheduler backs off.
+func (p *Placeholders) Keep(ctx context.Context, names []string, claims []Claim) (kept []string) {
+	if len(claims) == 0 {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, cacheTimeout) // after any failure the caller deletes the pod
+	defer cancel()
+	unlock, err := p.lock.Lock(ctx, struct{}{})
+	if err != nil {
+		return nil
+	}
+	defer unlock()
+	claims, _ = pair(claims, slices.DeleteFunc(p.List(), func(s Slave) bool { return !s.Admitted }))
+	slaves, _ := p.Pool.CachedSlaves()
+	for _, name := range names {
+		slave := slaves[name]
+		unmet, unsuitable := pair(claims, []Slave{slave})
+		if slave.Placeholder || slave.Admitted && len(unsuitable) == 0 && p.relabel(ctx, name, Claim{}) == nil {
+			kept, claims = append(kept, name), unmet
+		}
+	}
+	return kept
+}
+
+// Reserve takes over placeholders, and creates slave pods for the wants that are left.
+func (p *Placeholders) Reserve(ctx context.Context, req Request) (Result, error) {
+	if len(p.List()) == 0 {
+		return p.DevicePlugin.Reserve(ctx, req)
+	}
+	result, free, err := p.take(ctx, req)
+	rest := Request{Claim: req.Claim, Free: free, Selective: req.Selective}
+	var unmet []int
+	for i, d := range result.Devices {
+		if d == (ReservedDevice{}) {
+			unmet, rest.Wants = append(unmet, i), append(rest.Wants, req.Wants[i])
+		}
+	}
+	if err != nil || len(unmet) == 0 {
+		return result, err
+	}
+	created, err := p.DevicePlugin.Reserve(ctx, rest)
+	for i, d := range created.Devices {
+		result.Devices[unmet[i]] = d
+	}
+	result.Slaves = append(result.Slaves, created.Slaves...)
+	return result, err
+}
+
+// CheckRoom is [DevicePlugin.CheckRoom], unless a placeholder has already got room.
+func (p *Placeholders) CheckRoom(ctx context.Context, req Request) error {
+	if slices.ContainsFunc(p.List(), func(s Slave) bool { return s.Admitted }) {
+		return nil
+	}
+	return p.DevicePlugin.CheckRoom(ctx, req)
+}
+
+// DryRun is [DevicePlugin.DryRun].
+func (p *Placeholders) DryRun(ctx context.Context, req Request) error {
+	return p.DevicePlugin.DryRun(ctx, req)
+}
+
+// take relabels placeholders for a request. free is what a new slave pod can get afterwards.
+func (p *Placeholders) take(ctx context.Context, req Request) (result Result, free []string, _ error) {
+	result.Devices, free = make([]ReservedDevice, len(req.Wants)), slices.Clone(req.Free)
+	unlock, err := p.lock.Lock(ctx, struct{}{})
+	if err != nil {
+		return result, nil, err
+	}
+	defer unlock()
+	for timeout, pending := time.After(bindTimeout), true; ; {
+		changed, list := p.Pool.Changed(), p.List()
+		allocations, err := p.Pool.Allocations(ctx)
+		if err != nil {
+			return result, nil, err
+		}
+		var others []Slave
+		for _, s := range list {
+			held := Reservation{Slave: s.Name, DeviceIDs: allocations.Of(s.Name)}
+			next := assign(req, result.Devices, held)
+			if !s.Admitted || !s.suits(req.Claim) || slices.Equal(next, result.Devices) || !slices.Contains(free, held.DeviceIDs[0]) {
+				others = append(others, s)
+				continue
+			}
+			result.Slaves, free = append(result.Slaves, s.Name), withoutIDs(free, held.DeviceIDs)
+			if err := p.relabel(ctx, s.Name, req.Claim); err != nil {
+				return result, nil, err
+			}
+			result.Devices = next
+		}
+		if !slices.Contains(result.Devices, ReservedDevice{}) {
+			return result, free, nil
+		}
+		if !pending || !slices.ContainsFunc(others, func(s Slave) bool { return !s.Admitted && s.suits(req.Claim) }) {
+			inTheWay, free := makeWay(req, result.Devices, free, others, allocations)
+			return result, free, p.release(ctx, inTheWay)
+		}
+		select {
+		case <-changed:
+		case <-timeout:
+			pending = false
+		case <-ctx.Done():
+			return result, nil, api.Errorf(api.ErrUnavailable, "a slave pod was not admitted in time: check the scheduler and the kubelet, then retry")
+		}
+	}
+}
+
+// makeWay returns the placeholders that would keep a request's own slave pods from the GPUs, and what is free without them.
+func makeWay(req Request, devices []ReservedDevice, free []string, others []Slave, allocations Allocations) (inTheWay []Slave, _ []string) {
+	for _, s := range others {
+		held := allocations.Of(s.Name)
+		if len(held) == 0 || slices.Contains(free, held[0]) && len(unmetWants(req, devices, held)) > 0 {
+			inTheWay = append(inTheWay, s)
+		} else {
+			free = withoutIDs(free, held)
+		}
+	}
+	return inTheWay, free
+}
+
+func withoutIDs(ids, drop []string) []string {
+	return slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return slices.Contains(drop, id) })
+}
+
+// relabel gives a slave pod a target, or for the zero claim makes it a placeholder.
+func (p *Placeholders) relabel(ctx context.Context, name string, claim Claim) error {
+	if err := p.Pool.Relabel(ctx, name, claim); err != nil {
+		return err
+	}
+	return p.awaitCache(ctx, name, func(s Slave) bool { return s.Name != "" && s.Placeholder == claim.isPlaceholder() })
+}
+
+func (p *Placeholders) awaitCache(ctx context.Context, name string, done func(Slave) bool) error {
+	ctx, cancel := context.WithTimeout(ctx, cacheTimeout)
+	defer cancel()
+	for {
+		changed := p.Pool.Changed()
+		slaves, broken := p.Pool.CachedSlaves()
+		if done(slaves[name]) {
+			return nil
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return errors.Join(api.Errorf(api.ErrUnavailable, "the watch has not reported the change of slave pod %s: retry", name), broken)
+		}
+	}
+}
+
+func (p *Placeholders) release(ctx context.Context, list []Slave) (err error) {
+	var names []string
+	for _, s := range list {
+		names = append(names, s.Name)
+	}
+	if len(names) > 0 {
+		_, err = p.Pool.Release(ctx, names)
+	}
+	return err
+}
