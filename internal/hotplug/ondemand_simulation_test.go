@@ -169,9 +169,18 @@ func TestHandovers(t *testing.T) {
 				slowed[u][i].length = users[u][i].length + allowance
 			}
 		}
+		attaches := 0
+		n.change(func() {
+			record := n.onEvent
+			n.onEvent = func(e target.Event) {
+				if record(e); e.Reason == "GPUAttached" {
+					attaches++
+				}
+			}
+		})
 		got, ideal, limit := mean(n.simulate(users, programs)), mean(idealWaits(users, programs)), mean(idealWaits(slowed, programs))+allowance
 		// A request reads its pod when it arrives, and again before each attempt.
-		if attaches := len(where(n.events, func(e target.Event) bool { return e.Reason == "GPUAttached" })); n.podReads > 2*attaches {
+		if n.podReads > 2*attaches {
 			t.Errorf("%d attaches have read a pod %d times", attaches, n.podReads)
 		}
 		if got > limit {

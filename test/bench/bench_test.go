@@ -40,7 +40,7 @@ func TestBench(t *testing.T) {
 		section{"interleaved", strings.Fields("attach detach move list cli baseline first nvml"), (*bench).interleaved},
 		section{name: "processes", run: (*bench).processes}, section{name: "pods", run: (*bench).pods},
 		section{name: "requests", run: (*bench).requests}, section{name: "cycles", run: (*bench).endurance},
-		section{name: "chart", run: (*bench).installs})
+		section{name: "quota", run: (*bench).quota}, section{name: "chart", run: (*bench).installs})
 	all.onNode(many+2, section{name: "eight", run: (*bench).eight}, section{name: "rest", run: (*bench).atRest})
 	all.onNode(onDemandGPUs, section{name: "ondemand", run: (*bench).onDemand})
 }
@@ -70,7 +70,7 @@ type settings struct {
 }
 
 func readSettings(t *testing.T) settings {
-	known := strings.Fields("attach detach move list cli baseline first eight nvml processes pods requests rest cycles chart ondemand")
+	known := strings.Fields("attach detach move list cli baseline first eight nvml processes pods requests rest cycles quota chart ondemand")
 	s := settings{sections: known, rounds: count(t, "BENCH_ROUNDS", "100"), cycles: count(t, "BENCH_CYCLES", "2000"), out: cmp.Or(os.Getenv("BENCH_OUT"), "bin")}
 	if only := os.Getenv("BENCH_ONLY"); only != "" {
 		s.sections = strings.Fields(strings.ReplaceAll(only, ",", " "))

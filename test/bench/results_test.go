@@ -37,12 +37,14 @@ const (
 	laterCall       = "first CUDA call, when the container has its GPU"
 	handover        = "from a program's exit to a waiting program's start"
 
-	dropped  = ", until the kubelet has dropped the pod"
-	freed    = ", until the scheduler has the GPU"
-	byCLI    = ", CLI"
-	byUnit   = ", by the systemd unit"
-	byPod    = ", by the chart's pod"
-	slowInit = ", slow nvmlInit"
+	dropped    = ", until the kubelet has dropped the pod"
+	freed      = ", until the scheduler has the GPU"
+	byCLI      = ", CLI"
+	byUnit     = ", by the systemd unit"
+	byPod      = ", by the chart's pod"
+	noObjects  = ", without a GPUAttachment"
+	underQuota = ", with a GPUAttachment under a quota"
+	slowInit   = ", slow nvmlInit"
 )
 
 func amongPods(count int) string      { return fmt.Sprintf("attach, %d pods", count) }
@@ -99,6 +101,7 @@ func (r *results) rows() []row {
 		r.plain(amongPods(10)), r.against(amongPods(100), amongPods(10), 50, 1.3),
 		r.plain(amongProcesses(100)), r.against(amongProcesses(1000), amongProcesses(100), 50, 10),
 		r.plain(attach+byUnit), r.against(attach+byPod, attach+byUnit, 50, 1.1),
+		r.plain(attach+noObjects), r.against(attach+underQuota, attach+noObjects, 50, 1.15), r.profile(attach+noObjects), r.profile(attach+underQuota),
 		r.plain(cycle),
 		r.profile(admission), r.profile(attach), r.profile(attachFirst), r.profile(admissionGang), r.profile(attachGang),
 		r.profile(deletion), r.profile(detach), r.profile(detachLast),

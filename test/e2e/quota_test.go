@@ -49,6 +49,9 @@ func (s *scene) objectsMatchLedger() error {
 		return nil // the cluster has no CRD
 	}
 	listed, listErr := s.list()
+	if s.stage.resident != nil {
+		listed = append(listed, s.stage.resident.attachment)
+	}
 	var got, want []string
 	for _, o := range objects {
 		if o.Spec.NodeName == s.Node.Name {
@@ -147,7 +150,7 @@ func quotaCapsEveryWayOfAsking(s *scene) {
 	s.wantError(s.Ctl("attach", near.Target()), api.ErrDenied, quota)
 	s.wantError(s.Ctl("attach", near.Target(), "--dry-run"), api.ErrDenied, quota)
 	s.wantError(s.Ctl("attach", near.Target(), "--wait=1s"), api.ErrDenied, "in vain", quota)
-	s.wantError(s.Ctl("scale", near.Target(), "1"), api.ErrDenied, quota)
+	s.wantError(s.Ctl("scale", near.Target(), count(1)), api.ErrDenied, quota)
 	s.attach(outsider)
 	s.wantError(s.Ctl("move", outsider.Target(), near.Target()), api.ErrDenied, quota)
 	s.wantText(s.TryIn(notebook, "/.gpuhotplug/gpu", "attach", "--wait=1s").Stderr, quota)
@@ -163,7 +166,7 @@ func quotaCapsEveryWayOfAsking(s *scene) {
 	s.awaitEvent(c, "GPURequestWaiting", quota)
 	answer := s.background("attach", outsider.Target(), "--wait=10m")
 	s.wantServed(answer(), 1) // a request that waits for its quota holds no GPU
-	s.ctl("scale", near.Target(), "1")
+	s.ctl("scale", near.Target(), count(1))
 	s.awaitGPUCount(c, 1)
 	s.detach(near)
 	s.detach(outsider)
@@ -175,7 +178,7 @@ func deletingAPodsObjectsGetsNoGPUBeyondTheQuota(s *scene) {
 	s.limit("ml", 1)
 	lingering := func(pod *corev1.Pod) { // it keeps running for a day after it is deleted
 		pod.Spec.TerminationGracePeriodSeconds = new(int64(86400))
-		pod.Spec.Containers[0].Lifecycle = &corev1.Lifecycle{PreStop: &corev1.LifecycleHandler{Sleep: &corev1.SleepAction{Seconds: 86400}}}
+		pod.Spec.Containers[0].Command = []string{"/probe", "cling", "/dev/null"}
 	}
 	second := s.pod("second", in)
 	deletePod := func(c testnode.Container, cascade string) {
@@ -183,7 +186,6 @@ func deletingAPodsObjectsGetsNoGPUBeyondTheQuota(s *scene) {
 			s.Fatal(out)
 		}
 	}
-	// The kubelet cannot shorten a preStop hook that has started.
 	end := func(c testnode.Container) { s.Exec("kill", "-s", "KILL", strconv.Itoa(c.PID)) }
 	for _, cascade := range []string{"foreground", "orphan"} {
 		first := s.pod("first", in, lingering)
@@ -229,7 +231,7 @@ func objectsAreRepairedAndNeverDelayARevocation(s *scene) {
 	s.Await("the objects are repaired", s.objectsMatchLedger)
 	s.wantOnly(c, attached...)
 
-	s.ctl("scale", c.Target(), "1")
+	s.ctl("scale", c.Target(), count(1))
 	s.attach(short)
 	start := s.stop(testnode.Daemon)
 	s.ForceDeletePod(short.Namespace, short.Pod)
