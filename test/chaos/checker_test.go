@@ -89,7 +89,9 @@ func (c *checker) targets() map[string]string {
 		pods, _ := c.node.Pods(testnode.SlaveNamespace) // After an error, every slave pod has an unknown target.
 		targets := map[string]string{}
 		for _, pod := range pods {
-			targets[pod.Name] = pod.Annotations["gpuhotplug.io/target-pod"]
+			if targets[pod.Name] = pod.Annotations["gpuhotplug.io/target-pod"]; pod.Annotations["gpuhotplug.io/placeholder"] != "" {
+				targets[pod.Name] = queue
+			}
 		}
 		answer <- targets
 	}()
@@ -115,8 +117,8 @@ func (s snapshot) users(files ...string) (users []string) {
 	return slices.Compact(users)
 }
 
-// unknown is the target of a slave pod that could not be read.
-const unknown = "an unknown pod"
+// unknown is the target of a slave pod that could not be read, and queue that of a placeholder, whose GPU nobody may use.
+const unknown, queue = "an unknown pod", "the queue"
 
 // reservedFor returns the notebook whose slave pod has the device, or "" if no slave pod has it.
 func (s snapshot) reservedFor(d device) string {
@@ -160,7 +162,7 @@ func (s snapshot) leaks() error {
 	var owners []string
 	for _, d := range devices() {
 		owner := s.reservedFor(d)
-		if owner == "" {
+		if owner == "" || owner == queue {
 			continue
 		}
 		owners = append(owners, owner)

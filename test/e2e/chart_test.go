@@ -253,7 +253,7 @@ func uninstallKeepsTheReservations(s *scene, first, _ *chartUser) {
 	s.Exec("kubectl", "--namespace", testnode.SystemNamespace, "rollout", "status", "daemonset/gpuhotplugd")
 	s.runDocumented("docs/helm.md", "### Remove everything")
 	s.wantAccess(first.Container)
-	all := s.Exec("kubectl", "get", "--output", "name", "namespaces,priorityclasses,clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings")
+	all := s.Exec("kubectl", "get", "--output", "name", "namespaces,crds,priorityclasses,clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings")
 	s.must(equal("the objects that are left", regexp.MustCompile(`.*gpuhotplug.*`).FindAllString(all, -1), nil))
 }
 

@@ -253,7 +253,7 @@ END`)
 
 func (s *scene) objectsOfSetup() []string {
 	s.Helper()
-	return lines(s.Sh(`kubectl get --output name namespaces,priorityclasses,clusterroles,clusterrolebindings,` +
+	return lines(s.Sh(`kubectl get --output name namespaces,crds,priorityclasses,clusterroles,clusterrolebindings,` +
 		`validatingadmissionpolicies,validatingadmissionpolicybindings >/tmp/objects
 		grep gpuhotplug /tmp/objects || true
 		kubectl get --output name --namespace gpuhotplug-system serviceaccounts,secrets`))

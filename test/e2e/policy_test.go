@@ -56,7 +56,7 @@ func sidecarOf(pod *corev1.Pod, name string) corev1.Container {
 }
 
 func policiesPassTheTypeCheck(s *scene) {
-	for _, name := range []string{"gpuhotplug-slave-pods", "gpuhotplug-priority", "gpuhotplug-descheduler"} {
+	for _, name := range []string{"gpuhotplug-slave-pods", "gpuhotplug-priority", "gpuhotplug-descheduler", "gpuhotplug-attachments"} {
 		var policy registrationv1.ValidatingAdmissionPolicy
 		s.Await(name+" has been checked", func() error {
 			err := s.API(http.MethodGet, "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/"+name, nil, &policy)
@@ -110,7 +110,7 @@ func policyRestrictsTheSlavePodSpec(s *scene) {
 				MatchExpressions: []corev1.NodeSelectorRequirement{{Key: corev1.LabelHostname, Operator: corev1.NodeSelectorOpExists}},
 			})
 		}},
-		{"the PriorityClass", func(p *corev1.Pod, _ *corev1.Container) { p.Spec.PriorityClassName = "system-node-critical" }},
+		{"the system's PriorityClasses", func(p *corev1.Pod, _ *corev1.Container) { p.Spec.PriorityClassName = "system-node-critical" }},
 		{"no service account token", func(p *corev1.Pod, _ *corev1.Container) { p.Spec.AutomountServiceAccountToken = new(true) }},
 		{"one container", func(_ *corev1.Pod, c *corev1.Container) { c.Name = "other" }},
 		{"one container", func(p *corev1.Pod, _ *corev1.Container) {
