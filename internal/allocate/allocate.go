@@ -28,7 +28,7 @@ func (t *Ticket) Allocate(ctx context.Context, prepare func(context.Context) err
 	defer cancel()
 	// The quota comes before the slave pods, so that a request that is over it takes no GPU and preempts no pod.
 	acquired := make(chan error, 1)
-	go func() { acquired <- t.acquireQuota(ctx) }()
+	go func() { acquired <- t.acquireQuota(ctx, false) }()
 	err = prepare(ctx)
 	if err = cmp.Or(err, <-acquired); err == nil {
 		err = t.reserve(ctx, admitted)

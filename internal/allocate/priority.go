@@ -7,9 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/wait"
-
-	"github.com/gpuhotplug/gpuhotplug/internal/async"
+	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 )
@@ -17,33 +15,49 @@ import (
 // This file makes waiting requests compete with pending pods, by keeping placeholders for them. See [reserve.Placeholders].
 
 const (
-	// preemptionSlack is how long a preemption may take on top of its victims' grace period.
-	preemptionSlack = 30 * time.Second
-	// maxPreemptionTime is the longest that a request without a wait of its own waits for a preemption.
-	maxPreemptionTime = 5 * time.Minute
+	// returnTime is how long a request lets other containers return unused GPUs before it preempts a pod.
+	returnTime = time.Second
+	// pendingCordonPoll is the time between checks for a cordon while all placeholders are pending.
+	pendingCordonPoll = 15 * time.Second
 )
 
 // rank orders the queue. Our own PriorityClass is above all others.
 func (e entry) rank() int32 {
-	if !e.claim.Priority.OfPod {
+	if !e.claim.Priority.FromTarget {
 		return math.MaxInt32
 	}
 	return e.claim.Priority.Value
 }
 
 // wantedPlaceholders returns a claim for each GPU that the scheduler should give to the queue next.
-// A pod cannot ask for a particular GPU, so a request that names its GPUs has none. A request that has yielded must not keep
-// GPUs idle while it collects enough of them, so it has one only if one is enough.
+// A pod cannot ask for a particular GPU, so a request that names its GPUs gets no placeholder. Nor does a request for several GPUs
+// that has yielded, since it would keep GPUs idle while it collects them.
 func wantedPlaceholders(queue []entry, now ledger.Uptime) (claims []reserve.Claim) {
-	counts := map[string]int{}
+	counts, grace := map[string]int{}, time.Duration(0)
 	for _, e := range queue {
-		if e.state != waiting || !e.short || len(e.named) > 0 || e.yielded(now) && e.Count > 1 || counts[e.Resource]+e.Count > e.capacity {
+		if e.state != waiting || !e.wantsPlaceholders || len(e.named) > 0 || e.yielded(now) && e.Count > 1 || counts[e.Resource]+e.Count > e.capacity {
 			continue
 		}
 		counts[e.Resource] += e.Count
-		claims = append(claims, slices.Repeat([]reserve.Claim{{Resource: e.Resource, Grace: e.claim.Grace, Priority: e.claim.Priority}}, e.Count)...)
+		grace = max(grace, e.claim.Grace) // the scheduler may bind this placeholder first, and an earlier request then takes it
+		claims = append(claims, slices.Repeat([]reserve.Claim{{Resource: e.Resource, Grace: grace, Priority: e.claim.Priority}}, e.Count)...)
 	}
 	return claims
+}
+
+// leavePlaceholders reports whether the placeholders must stay as they are for a moment.
+func leavePlaceholders(queue []entry, attachments ledger.Attachments, now ledger.Uptime) bool {
+	// A request that is reserving, or whose caller has not reconnected yet, may be about to take one.
+	if slices.ContainsFunc(queue, func(e entry) bool {
+		return e.state == reserving || e.state == waiting && e.reason == "" && !e.yielded(now)
+	}) {
+		return true
+	}
+	// An unused on-demand GPU is returned as soon as a request waits, and then no pod needs to be preempted.
+	first := slices.IndexFunc(queue, func(e entry) bool { return e.wantsPlaceholders && e.claim.Priority.Preempts })
+	return first >= 0 && now < queue[first].Since+ledger.Uptime(returnTime) && attachments.Any(func(a ledger.Attachment) bool {
+		return a.IsFromPod() && !a.Terms.Kept || a.Phase == ledger.Revoking || a.Phase == ledger.Releasing
+	})
 }
 
 // KeepForQueue turns released slave pods into placeholders if waiting requests can use them, and returns those.
@@ -66,21 +80,20 @@ func (a *Allocator) withoutPlaceholders(allocations reserve.Allocations) reserve
 func (a *Allocator) runPlaceholders(ctx context.Context) {
 	var cordoned bool
 	var cordonChecked time.Time
-	for backoff := newRetries(); ctx.Err() == nil; {
+	for ctx.Err() == nil {
 		queueChanged, slavesChanged := a.queue.changed.Next(), a.deps.Pool.Changed()
-		// A drain does not evict a pending pod, which can get a GPU afterwards.
-		if holds := slices.ContainsFunc(a.deps.Placeholders.List(), func(s reserve.Slave) bool { return s.Admitted }); !holds {
+		// A drain does not evict a pending pod, which can get a GPU afterwards, or preempt.
+		switch list := a.deps.Placeholders.List(); {
+		case len(list) == 0:
 			cordoned, cordonChecked = false, time.Now()
-		} else if time.Since(cordonChecked) >= CordonPoll {
+		case list[0].Admitted && time.Since(cordonChecked) >= CordonPoll, time.Since(cordonChecked) >= pendingCordonPoll:
 			cordoned, cordonChecked = errors.Is(a.checkCordon(ctx), errCordoned), time.Now()
 		}
-		if err := a.SyncPlaceholders(ctx, cordoned); err != nil {
-			a.deps.Log.Debug("waiting requests have no placeholders yet", "error", err) // their own attempts report the cause
-			async.Sleep(ctx, min(wait.Jitter(backoff.Step(), .2), RetryLimit))
-			continue
-		}
 		var poll <-chan time.Time
-		if backoff = newRetries(); len(a.queue.list()) > 0 { // a request yields without a change of the queue
+		if err := a.SyncPlaceholders(ctx, cordoned); err != nil {
+			a.deps.Log.Debug("the placeholders do not match the queue yet", "error", err) // the requests' own attempts report the cause
+			poll = time.After(RetryLimit)
+		} else if len(a.queue.list()) > 0 { // a request yields without a change of the queue
 			poll = time.After(PollInterval)
 		}
 		select {
@@ -96,17 +109,14 @@ func (a *Allocator) runPlaceholders(ctx context.Context) {
 	_ = a.deps.Placeholders.Sync(cleanup, func() ([]reserve.Claim, bool) { return nil, true }) // the next start deletes what is left
 }
 
-// SyncPlaceholders creates and deletes placeholders once. It leaves them alone while a request may be about to take them:
-// one that is reserving, or one whose caller has not reconnected yet.
+// SyncPlaceholders creates and deletes placeholders once.
 func (a *Allocator) SyncPlaceholders(ctx context.Context, cordoned bool) error {
 	wanted := func() ([]reserve.Claim, bool) {
 		queue, now := a.queue.list(), a.deps.Uptime()
 		if cordoned {
 			return nil, true
 		}
-		return wantedPlaceholders(queue, now), !slices.ContainsFunc(queue, func(e entry) bool {
-			return e.state == reserving || e.state == waiting && e.reason == "" && !e.yielded(now)
-		})
+		return wantedPlaceholders(queue, now), !leavePlaceholders(queue, a.deps.Ledger.View().Attachments, now)
 	}
 	if claims, _ := wanted(); len(claims) == 0 && len(a.deps.Placeholders.List()) == 0 {
 		return nil
@@ -114,42 +124,23 @@ func (a *Allocator) SyncPlaceholders(ctx context.Context, cordoned bool) error {
 	return a.deps.Placeholders.Sync(ctx, wanted)
 }
 
-// WaitForPreemption is called after the failed attempt of a request that does not wait. If the scheduler can make room for the
-// request by preempting pods, it makes the request wait for as long as that takes, and reports true.
-func (t *Ticket) WaitForPreemption(ctx context.Context, failure error) bool {
-	limit := t.preemptionTime(ctx, failure)
-	if limit > 0 {
-		t.request.Wait, t.entry.waits, t.entry.deadline = limit, true, t.allocator.deps.Uptime()+ledger.Uptime(limit)
+// wantsPlaceholders reports whether a request that waits for this cause should have placeholders.
+func (t *Ticket) wantsPlaceholders(ctx context.Context, cause error) bool {
+	switch {
+	case errors.Is(cause, api.ErrUnavailable) && !errors.Is(cause, t.failure): // one failed poll must not give its GPUs away
+		return t.entry.wantsPlaceholders
+	case !isShortage(cause):
+		return false
+	case t.entry.Count == 1 || !t.request.Pod.Priority.Preempts:
+		return true
 	}
-	return limit > 0
-}
-
-// preemptionTime returns how long it may take to preempt enough pods for the request, or 0 if there are too few of lower priority.
-// A program in a pod that has asked not to wait means it.
-func (t *Ticket) preemptionTime(ctx context.Context, failure error) time.Duration {
-	a, own := t.allocator, t.request.Pod.Priority
-	if !own.Preempts || !isShortage(failure) || len(t.entry.named) > 0 || t.request.Terms.FromPod {
-		return 0
+	// Each placeholder preempts by itself, which would be in vain unless all can. A lower pod that gets a GPU meanwhile is one more victim.
+	polled := t.allocator.poll(ctx)
+	if polled.err != nil {
+		return t.entry.wantsPlaceholders
 	}
-	node, err := a.readDevices(ctx)
-	if err != nil {
-		return 0
-	}
-	devices := idsOf(node.allocatable, t.entry.Resource)
-	found, grace := len(unallocated(devices, node.allocations)), time.Duration(0)
-	for _, allocation := range without(node.allocations, func(b reserve.Allocation) bool { return !slices.Contains(devices, b.DeviceID) }) {
-		// A pod that cannot be read has no priority, and so is no victim.
-		if pod, _, _ := a.deps.Pods.Cluster.Pod(ctx, allocation.Namespace, allocation.Pod); pod.Priority.OfPod && pod.Priority.Value < own.Value {
-			found, grace = found+1, max(grace, pod.Grace)
-		}
-	}
-	for _, earlier := range waitingAhead(a.queue.list(), t.entry, found, a.deps.Uptime()) {
-		found -= earlier.Count
-	}
-	if found < t.entry.Count {
-		return 0
-	}
-	return min(grace+preemptionSlack, maxPreemptionTime)
+	_, possible := t.planPreemption(ctx, polled.node)
+	return possible
 }
 
 // isShortage reports whether our rules have refused a request only because too few GPUs are free.

@@ -52,9 +52,9 @@ type entry struct {
 	terms target.Terms
 	// claim has the grace period and the priority of the request's pod.
 	claim reserve.Claim
-	// short says that the request lacks nothing but free GPUs, of which the node has capacity in all.
-	short    bool
-	capacity int
+	// wantsPlaceholders says that the request lacks nothing but free GPUs. capacity is how many the node has in all.
+	wantsPlaceholders bool
+	capacity          int
 	// named are the GPUs that the request asks for. It is empty if any will do.
 	named []device.GPU
 	// selective says that the request may hold every free device while it reserves.
@@ -114,7 +114,7 @@ func (q *queue) update(next func([]entry) (entry, error)) error {
 		return nil
 	}
 	// A request that has got its old place back starts in the state waiting, so only its reason shows that it has been refused.
-	if old := q.entries[i]; old.state != e.state || old.short != e.short || old.reason == "" && e.reason != "" {
+	if old := q.entries[i]; old.state != e.state || old.wantsPlaceholders != e.wantsPlaceholders || old.reason == "" && e.reason != "" {
 		q.leaveState(old)
 	}
 	q.entries[i] = e

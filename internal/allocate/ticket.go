@@ -68,6 +68,8 @@ type Ticket struct {
 	noRoom bool
 	// publicReason is what the request waits for, as its GPUAttachments show it.
 	publicReason string
+	// owners has the pods that had the node's GPUs when a preemption was last planned.
+	owners map[reserve.Allocation]target.Pod
 	// pods identifies the node's running pods at the last poll.
 	pods string
 	// polled is the snapshot by which the request has just been checked, if any.

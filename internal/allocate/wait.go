@@ -59,7 +59,7 @@ func (t *Ticket) stateAfter(err error) (state, bool) {
 }
 
 // Wait is called after a failed attempt of a request that waits. It returns nil when another attempt is worth making, and otherwise
-// the error for the request's caller. It calls checkTarget twice a second. While GPUs are short, it does not poll the API server.
+// the error for the request's caller. It calls checkTarget twice a second. While GPUs are short, it does not call the API server.
 func (t *Ticket) Wait(ctx context.Context, failure error, checkTarget func(context.Context) error) error {
 	a := t.allocator
 	if errors.Is(failure, api.ErrDenied) && !isOverQuota(failure) && errors.Is(a.checkCordon(ctx), errCordoned) {
@@ -68,7 +68,7 @@ func (t *Ticket) Wait(ctx context.Context, failure error, checkTarget func(conte
 	t.holdOff(failure)
 	if _, worthWaiting := t.stateAfter(failure); worthWaiting && t.resolved && ctx.Err() == nil {
 		t.publicReason = publicReason(failure)
-		failure = cmp.Or(t.acquireQuota(ctx), failure) // GPUs are held only for a request that could have them
+		failure = cmp.Or(t.acquireQuota(ctx, false), failure) // GPUs are held only for a request that could have them
 	}
 	t.pods, t.noRoom = a.poller.last.Load().pods, isSchedulerRefusal(failure)
 	for cause := failure; ; {
@@ -104,7 +104,7 @@ func (t *Ticket) checkReady(ctx context.Context, checkTarget func(context.Contex
 	}
 	p, pods, err := t.poll(ctx, checkTarget)
 	if _, worthWaiting := t.stateAfter(err); t.resolved && (err == nil || worthWaiting) {
-		err = cmp.Or(t.acquireQuota(ctx), err)
+		err = cmp.Or(t.acquireQuota(ctx, true), err)
 	}
 	// Whatever failed before may be different once the rules allow the request again, or once a pod has ended.
 	// Another request's attempt changes nothing, or two requests that keep failing would reset each other's back-off.
@@ -143,7 +143,7 @@ func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 	case timedOut:
 		return api.Errorf(api.ErrInsufficient, "waited for %v in vain: %s", t.request.Wait, journal.OneLine(cause))
 	}
-	t.entry.reason, t.entry.short, t.publicReason = reasonOf(cause), isShortage(cause), publicReason(cause)
+	t.entry.reason, t.entry.wantsPlaceholders, t.publicReason = reasonOf(cause), t.wantsPlaceholders(ctx, cause), publicReason(cause)
 	t.setState(next)
 	if _, stored := a.storedPlace(t.request.ID); !stored && t.resolved {
 		a.deps.Ledger.Update(func(s *ledger.State) { s.Queue = append(s.Queue, t.entry.QueueEntry) })

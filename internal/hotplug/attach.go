@@ -93,7 +93,10 @@ func (m *Manager) attach(ctx context.Context, want allocate.Request) (result api
 	}
 	defer func() { leave(err) }()
 	if !want.Waits() {
-		if result, err = m.tryAttach(ctx, want, ticket); !ticket.WaitForPreemption(ctx, err) {
+		if result, err = m.tryAttach(ctx, want, ticket); err == nil {
+			return result, nil
+		}
+		if err := ticket.WaitForPreemption(ctx, err); err != nil {
 			return result, err
 		}
 	}

@@ -13,7 +13,7 @@ import (
 )
 
 func priority(value int32) target.Priority {
-	return target.Priority{OfPod: true, Class: fmt.Sprint("class-", value), Value: value, Preempts: true}
+	return target.Priority{FromTarget: true, Class: fmt.Sprint("class-", value), Value: value, Preempts: true}
 }
 
 // ask has a new pod of some priority ask for GPUs.
@@ -72,6 +72,41 @@ func TestPlaceholders(t *testing.T) {
 		s.expect("it has the same slave pod", func() bool { return c.served() && c.result.Attachments[0].SlavePod == old.SlavePod })
 		s.expectPlaceholders(0, 0)
 	})
+	full(t, "get time in the scheduler's queue before a slave pod that they cannot use is deleted", func(t *testing.T, s scene) {
+		old := s.list()[0]
+		s.change(func() { s.slaves[old.SlavePod].Grace = time.Second })
+		c := s.queueUp(t, "next", 1)
+		inBackground(t, func(ctx context.Context) (api.Result, error) {
+			return s.m.Detach(ctx, api.DetachRequest{Namespace: "ml", Pod: "nb"})
+		})
+		s.wait(time.Second)
+		s.expect("access has ended, and the slave pod stays", func() bool { return len(s.openable(s.c)) == 0 && s.slaves[old.SlavePod] != nil })
+		s.wait(time.Second)
+		s.expect("the request is served", c.served)
+	})
+	full(t, "are replaced slowly while the kubelet refuses them", func(t *testing.T, s scene) {
+		s.queueUp(t, "a", 1)
+		for range 600 {
+			s.change(func() {
+				for _, p := range s.placeholders() {
+					p.Ended = "Evicted: the node has disk pressure"
+				}
+				s.announce()
+			})
+			s.wait(100 * time.Millisecond)
+		}
+		s.expect("few were created", func() bool { return s.placeholderCreates > 2 && s.placeholderCreates < 10 })
+	})
+	full(t, "keep their GPUs while the kubelet does not answer", func(t *testing.T, s scene) {
+		s.queueUp(t, "large", 2)
+		s.endJob("job1")
+		s.change(func() { s.down[kubelet] = true })
+		s.wait(5 * time.Second)
+		s.change(func() { clear(s.down) })
+		s.wait(time.Second)
+		s.expect("none was replaced", func() bool { return s.placeholderCreates == 2 })
+		s.expectPlaceholders(1, 1)
+	})
 	full(t, "are not made of a slave pod of another priority", func(t *testing.T, s scene) {
 		old, c := s.list()[0], s.ask(t, "next", 5, 1, time.Hour)
 		s.done(s.m.Detach(t.Context(), api.DetachRequest{Namespace: "ml", Pod: "nb"}))
@@ -89,12 +124,37 @@ func TestPriorities(t *testing.T) {
 		s.expect("only the higher is served", func() bool { return high.served() && low.waits() })
 	})
 	full(t, "a request gets the GPU that a placeholder of lower priority holds", func(t *testing.T, s scene) {
+		s.change(func() { s.pods["job2"].priority = priority(0) })
 		low := s.ask(t, "low", 1, 2, time.Hour)
 		s.endJob("job1")
+		s.expectPlaceholders(1, 1)
 		high := s.ask(t, "high", 9, 1, 0)
 		s.expect("it has a slave pod of its own priority", func() bool {
 			return high.served() && low.waits() && s.slaves[high.result.Attachments[0].SlavePod].PriorityClass == "class-9"
 		})
+	})
+	full(t, "a waiting request preempts nothing until it can have all its GPUs", func(t *testing.T, s scene) {
+		s.change(func() { s.pods["job1"].priority, s.pods["job2"].priority = priority(1), priority(5) })
+		s.ask(t, "large", 5, 2, time.Hour)
+		s.wait(time.Minute)
+		s.expectPlaceholders(0, 0)
+		s.endJob("job2")
+		s.expectPlaceholders(1, 1)
+	})
+	full(t, "a request that is over its quota does not wait for a preemption", func(t *testing.T, s scene) {
+		s.change(func() { s.pods["job1"].priority, s.quota = priority(1), 1 })
+		wantError(t, s.ask(t, "over", 5, 1, 0).err, api.ErrDenied, "ResourceQuota gpus")
+	})
+	onDemand(t, "an unused on-demand GPU is taken before a pod is preempted", func(t *testing.T, n *podNode) {
+		n.leaveFree(1)
+		first, second := n.newPod("first"), n.newPod("second")
+		n.change(func() { n.pods["first"].priority, n.pods["second"].priority = priority(5), priority(5) })
+		n.cuda(first, 1).exit()
+		n.change(func() { n.slow[procfs] = 50 * time.Millisecond })
+		n.connect(second, useRequest(1, time.Hour), true)
+		n.wait(2 * time.Second)
+		n.expectGPUs(second, 1)
+		n.expect("no placeholder was created", func() bool { return n.placeholderCreates == 0 })
 	})
 	full(t, "a request without a wait waits only for a preemption that can succeed", func(t *testing.T, s scene) {
 		s.change(func() { s.pods["job1"].priority, s.pods["job2"].priority = priority(1), priority(5) })

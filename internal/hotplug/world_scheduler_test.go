@@ -21,12 +21,14 @@ func (w *world) newSlave(claim reserve.Claim, gpus int) *slave {
 		Name: fmt.Sprintf("slave-%04d", w.next()), Node: nodeName, Target: claim.Target, Gang: claim.Gang, Terms: claim.Terms, Resource: claim.Resource,
 		Created: time.Now(), GPUs: gpus, Grace: claim.Grace + 30*time.Second, PriorityClass: kube.PriorityClass,
 	}}
-	if claim.Priority.OfPod {
+	if claim.Priority.FromTarget {
 		s.PriorityClass = claim.Priority.Class
 	}
 	w.slaves[s.Name] = s
 	return s
 }
+
+func (w *world) Settings() string { return "" }
 
 func (w *world) CreatePlaceholder(ctx context.Context, claim reserve.Claim) (name string, err error) {
 	err = w.callWithin(ctx, apiServer, func() error {

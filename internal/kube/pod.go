@@ -95,7 +95,7 @@ func PriorityOf(pod *corev1.Pod) target.Priority {
 	if spec.PriorityClassName == PriorityClass || strings.HasPrefix(spec.PriorityClassName, SystemClassPrefix) {
 		return target.Priority{}
 	}
-	priority := target.Priority{OfPod: true, Class: spec.PriorityClassName, Preempts: spec.PreemptionPolicy == nil || *spec.PreemptionPolicy != corev1.PreemptNever}
+	priority := target.Priority{FromTarget: true, Class: spec.PriorityClassName, Preempts: spec.PreemptionPolicy == nil || *spec.PreemptionPolicy != corev1.PreemptNever}
 	if spec.Priority != nil {
 		priority.Value = *spec.Priority
 	}

@@ -96,11 +96,11 @@ func (c *Controller) acquireOrRetry(ctx context.Context, req Request) error {
 // It falls back on the admission's words, since OpenShift also has quotas that are not in the namespace.
 func (c *Controller) explain(ctx context.Context, namespace string, n int, refusal *Exceeded) (full bool, _ error) {
 	quotas, quotasErr := c.quotas(ctx, namespace)
-	settled, countErr := c.countSettled(ctx, namespace)
+	confirmed, countErr := c.countConfirmed(ctx, namespace)
 	if quotasErr != nil || countErr != nil {
 		return false, refusal
 	}
-	certain := checkRoom(quotas, n, func(corev1.ResourceQuota) int { return settled })
+	certain := checkRoom(quotas, n, func(corev1.ResourceQuota) int { return confirmed })
 	return certain != nil || len(quotas) == 0, cmp.Or(certain, checkRoom(quotas, n, charged), refusal)
 }
 
@@ -118,6 +118,9 @@ func explainFailure(err error) error {
 // so that no request gets the room that an older GPU should take.
 func (c *Controller) tryAcquire(ctx context.Context, req Request) (missing int, err error) {
 	namespace := req.Target.Namespace
+	if on, _, failure := c.objects.state(); !on && req.Polling && isNotInstalled(failure) {
+		return 0, nil
+	}
 	if on, err := c.objects.await(ctx); !on {
 		return 0, err
 	}

@@ -21,6 +21,8 @@ type objectCache struct {
 	mu sync.Mutex
 	// objects is nil until they have been listed, and while the cluster does not serve them.
 	objects map[types.UID]*cachedObject
+	// deleted has the times of recent deletes, so that a late event or answer does not bring an object back.
+	deleted map[types.UID]time.Time
 	// failure is why the last list failed, and failedAt is when.
 	failure  error
 	failedAt time.Time
@@ -30,10 +32,12 @@ type objectCache struct {
 	relist chan struct{}
 }
 
+func newObjectCache() objectCache {
+	return objectCache{deleted: map[types.UID]time.Time{}, relist: make(chan struct{}, 1)}
+}
+
 type cachedObject struct {
 	*gpuattachment.GPUAttachment
-	// deleted keeps an event from before our own delete from bringing the object back.
-	deleted bool
 	// used says that the object has stood for a GPU since the daemon started.
 	used bool
 }
@@ -41,7 +45,7 @@ type cachedObject struct {
 // await reports whether the cluster serves the objects. If that is not known, it finds out.
 func (c *objectCache) await(ctx context.Context) (on bool, err error) {
 	answered := c.answered.Next()
-	if on, failedAt, failure := c.state(); on || isOff(failure) && time.Since(failedAt) < requestProbe {
+	if on, failedAt, failure := c.state(); on || isNotInstalled(failure) && time.Since(failedAt) < requestProbe {
 		return on, nil
 	} else if failure != nil { // otherwise the first list is on its way
 		async.Notify(c.relist)
@@ -51,7 +55,7 @@ func (c *objectCache) await(ctx context.Context) (on bool, err error) {
 	case <-ctx.Done():
 		return false, api.Errorf(api.ErrUnavailable, "the API server has not listed the GPUAttachments in time: retry")
 	}
-	if on, _, err = c.state(); on || isOff(err) {
+	if on, _, err = c.state(); on || isNotInstalled(err) {
 		return on, nil
 	}
 	return false, err
@@ -66,7 +70,7 @@ func (c *objectCache) state() (on bool, failedAt time.Time, failure error) {
 func (c *objectCache) fail(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.failure, c.failedAt = err, time.Now(); isOff(err) {
+	if c.failure, c.failedAt = err, time.Now(); isNotInstalled(err) {
 		c.objects = nil
 	}
 	c.answered.Broadcast()
@@ -95,6 +99,9 @@ func (c *objectCache) store(o *gpuattachment.GPUAttachment) {
 
 // storeLocked keeps the newer version, because the watch can lag behind the answers to our writes.
 func (c *objectCache) storeLocked(o *gpuattachment.GPUAttachment) {
+	if _, deleted := c.deleted[o.UID]; deleted {
+		return
+	}
 	o.ManagedFields = nil // they are most of the object, and an update without them leaves them as they are
 	if known := c.objects[o.UID]; known == nil && c.objects != nil {
 		c.objects[o.UID] = &cachedObject{GPUAttachment: o}
@@ -109,6 +116,8 @@ func (c *objectCache) forget(o *gpuattachment.GPUAttachment) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.objects, o.UID)
+	maps.DeleteFunc(c.deleted, func(_ types.UID, at time.Time) bool { return time.Since(at) > time.Minute })
+	c.deleted[o.UID] = time.Now()
 }
 
 // edit calls change if the object is still in the cache.
@@ -125,7 +134,7 @@ func (c *objectCache) in(namespace string) (list []*gpuattachment.GPUAttachment)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, o := range c.objects {
-		if o.Namespace == namespace && !o.deleted {
+		if o.Namespace == namespace {
 			list = append(list, o.GPUAttachment)
 		}
 	}

@@ -31,7 +31,9 @@ func wanted(namespace string, all ledger.Attachments, requests []Request, now le
 	all = all.Except(func(a ledger.Attachment) bool {
 		return all.Any(func(source ledger.Attachment) bool { return source.ID == a.From && source.OwnsGPU() })
 	})
-	for _, a := range all.Where(ledger.Attachment.OwnsGPU) {
+	for _, a := range all.Where(func(a ledger.Attachment) bool {
+		return a.OwnsGPU() || a.Phase == ledger.Reserving && a.IsMoveDestination()
+	}) {
 		gpus = append(gpus, gpuOf(a, now))
 	}
 	for _, req := range requests {
@@ -39,7 +41,7 @@ func wanted(namespace string, all ledger.Attachments, requests []Request, now le
 			continue
 		}
 		admitted := all.In(ledger.Reserving, ledger.Granting, ledger.Attached).Where(func(a ledger.Attachment) bool { return a.Request == req.ID })
-		for _, a := range admitted.In(ledger.Reserving) {
+		for _, a := range admitted.In(ledger.Reserving).Except(ledger.Attachment.IsMoveDestination) {
 			g := gpuOf(a, now)
 			g.request = &req
 			gpus = append(gpus, g)

@@ -72,9 +72,9 @@ func TestWhichObjectStandsForWhichGPU(t *testing.T) {
 		},
 		"a move from another namespace needs its own": {
 			attachments: ledger.Attachments{
-				attachment("a", "p", ledger.Releasing, moving, func(a *ledger.Attachment) { a.Target.Namespace = "other" }), attachment("b", "q", ledger.Granting, fromA),
+				attachment("a", "p", ledger.Releasing, moving, func(a *ledger.Attachment) { a.Target.Namespace = "other" }), attachment("b", "q", ledger.Reserving, fromA),
 			},
-			want: "q granting none",
+			want: "q reserving none",
 		},
 	} {
 		gpus, surplus := match(wanted("ml", test.attachments, test.requests, 0), test.objects)
@@ -101,14 +101,14 @@ func TestALateEventNeitherUndoesAWriteNorBringsAnObjectBack(t *testing.T) {
 		o.UID, o.Namespace, o.ResourceVersion = "uid", "ml", resourceVersion
 		return o
 	}
-	var cache objectCache
+	cache := newObjectCache()
 	cache.replace(nil)
 	cache.store(version("10", "new"))
 	cache.store(version("9", "old"))
 	if got := cache.in("ml"); len(got) != 1 || got[0].Spec.PodName != "new" {
 		t.Fatalf("the cache has %+v", got)
 	}
-	cache.edit(version("10", "new"), func(o *cachedObject) { o.deleted = true })
+	cache.forget(version("10", "new"))
 	cache.store(version("10", "new"))
 	cache.replace([]gpuattachment.GPUAttachment{*version("10", "new")})
 	if got := cache.in("ml"); len(got) != 0 {

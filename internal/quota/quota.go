@@ -40,6 +40,8 @@ type Request struct {
 	Resource, Source string
 	// Message says what the request waits for. Everyone in the namespace can read it.
 	Message string
+	// Polling says that the request is in the queue, and gets no GPU before it calls again.
+	Polling bool
 }
 
 // Controller writes the objects of one node.
@@ -57,7 +59,7 @@ type Controller struct {
 	requests []Request
 	// failures has the requests whose last Acquire failed, by ID.
 	failures map[string]failure
-	// counted has the IDs of the attachments that have had an object since the CRD was found.
+	// counted says by attachment ID whether a GPU has had an object since the CRD was found. It has no entry while that is unknown.
 	counted map[string]bool
 	// repairs has the namespaces in which an attachment lacks its object.
 	repairs map[string]*repair
@@ -66,7 +68,7 @@ type Controller struct {
 // New returns a controller. [Controller.Run] must be running for [Controller.Acquire] to succeed.
 func New(deps Dependencies) *Controller {
 	return &Controller{
-		deps: deps, started: time.Now(), objects: objectCache{relist: make(chan struct{}, 1)}, queue: workqueue.NewTypedDelayingQueue[string](),
+		deps: deps, started: time.Now(), objects: newObjectCache(), queue: workqueue.NewTypedDelayingQueue[string](),
 		failures: map[string]failure{}, counted: map[string]bool{}, repairs: map[string]*repair{},
 	}
 }

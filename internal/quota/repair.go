@@ -46,11 +46,11 @@ func (c *Controller) createMissing(ctx context.Context, namespace string, missin
 	}
 	r.next = time.Now().Add(r.backoff.Step())
 	// The GPUs that could be taken back go first.
-	missing, lost := c.splitLost(ctx, namespace, missing)
-	for i, g := range slices.Concat(lost, missing) {
+	older, deleted := c.splitDeleted(ctx, namespace, missing)
+	for i, g := range slices.Concat(deleted, older) {
 		_, err := c.write(ctx, namespace, g)
-		if asExceeded(err) != nil && i < len(lost) {
-			c.reclaimIfFull(ctx, namespace, g, r)
+		if asExceeded(err) != nil && i < len(deleted) {
+			c.reclaimIfFull(ctx, namespace, deleted[i:], r)
 		}
 		if err != nil {
 			c.deps.Log.Debug("an attachment has no GPUAttachment yet", "id", g.status.ID, "error", err) // doctor reports it
@@ -60,32 +60,35 @@ func (c *Controller) createMissing(ctx context.Context, namespace string, missin
 	r.fullSince = time.Time{}
 }
 
-// splitLost separates the GPUs whose objects somebody may have deleted to get past the quota. The other GPUs never had one,
+// splitDeleted separates the GPUs whose objects were deleted, perhaps to get past the quota. The older GPUs never had one,
 // and stay attached even if the quota has no room for them.
-func (c *Controller) splitLost(ctx context.Context, namespace string, gpus []gpu) (older, lost []gpu) {
+func (c *Controller) splitDeleted(ctx context.Context, namespace string, gpus []gpu) (older, deleted []gpu) {
 	for _, g := range gpus {
-		var wasCounted bool
-		c.locked(func() { wasCounted = c.counted[g.status.ID] })
-		if !wasCounted { // its pod may have been deleted while the daemon was down
-			uid, err := c.livePod(ctx, namespace, g)
-			wasCounted = uid == "" && err == nil
+		var wasCounted, known bool
+		c.locked(func() { wasCounted, known = c.counted[g.status.ID] })
+		// A tenant can remove an object only by deleting its pod. That tells the two apart after a restart of the daemon.
+		if !known {
+			if uid, err := c.livePod(ctx, namespace, g); err == nil {
+				wasCounted = uid == ""
+				c.locked(func() { c.counted[g.status.ID] = wasCounted })
+			}
 		}
 		if wasCounted {
-			lost = append(lost, g)
+			deleted = append(deleted, g)
 		} else {
 			older = append(older, g)
 		}
 	}
-	return older, lost
+	return older, deleted
 }
 
-// reclaimIfFull takes a GPU back if another GPU has got its room in the quota. The admission's refusal is no proof of that.
-func (c *Controller) reclaimIfFull(ctx context.Context, namespace string, g gpu, r *repair) {
+// reclaimIfFull takes GPUs back if others have got their room in the quota. The admission's refusal is no proof of that.
+func (c *Controller) reclaimIfFull(ctx context.Context, namespace string, gpus []gpu, r *repair) {
 	quotas, quotasErr := c.quotas(ctx, namespace)
-	settled, countErr := c.countSettled(ctx, namespace)
+	confirmed, countErr := c.countConfirmed(ctx, namespace)
 	full := slices.IndexFunc(quotas, func(q corev1.ResourceQuota) bool {
 		hard := q.Status.Hard[gpuattachment.QuotaKey]
-		return hard.CmpInt64(int64(settled)) <= 0
+		return hard.CmpInt64(int64(confirmed)) <= 0
 	})
 	switch {
 	case quotasErr != nil || countErr != nil || full < 0:
@@ -95,16 +98,23 @@ func (c *Controller) reclaimIfFull(ctx context.Context, namespace string, g gpu,
 		r.fullSince, r.next = time.Now(), time.Now().Add(reclaimAfter)
 		return
 	}
+	for _, g := range gpus {
+		c.reclaim(g.status.ID, quotas[full].Name)
+	}
+}
+
+// reclaim takes back an attachment and the rest of its gang, unless its holders are being ended already.
+func (c *Controller) reclaim(id, quota string) {
 	var revoked ledger.Attachments
 	c.deps.Ledger.Update(func(s *ledger.State) {
-		for _, gang := range s.Attachments.Where(ledger.Attachment.OwnsGPU).ByGang() {
-			if gang = gang.Where(func(a ledger.Attachment) bool { return a.Revocation.OnBusy != ledger.Kill }); gang.Has(ledger.Attachment{ID: g.status.ID}) {
+		for _, gang := range s.Attachments.Where(func(a ledger.Attachment) bool { return a.OwnsGPU() && a.Revocation.OnBusy != ledger.Kill }).ByGang() {
+			if gang.Has(ledger.Attachment{ID: id}) {
 				revoked = s.Revoke(gang, ledger.Revocation{Reason: ledger.OverQuota, OnBusy: ledger.Kill, Grace: api.Duration(expiry.Grace)}, c.deps.Uptime())
 			}
 		}
 	})
 	if len(revoked) > 0 {
-		c.deps.Events.Warning(revoked[0].Target, "GPUOverQuota", "the GPUAttachment of %v was deleted, and ResourceQuota %s has no room for a new one: "+
-			"it is taken back, and processes that hold it are ended", revoked, quotas[full].Name)
+		c.deps.Events.Warning(revoked[0].Target, "GPUOverQuota", "%v has no GPUAttachment, and ResourceQuota %s has no room for one: "+
+			"it is taken back, and processes that hold it are ended", revoked, quota)
 	}
 }

@@ -92,16 +92,16 @@ func charged(q corev1.ResourceQuota) int {
 	return int(used.Value())
 }
 
-// countSettled counts a namespace's objects on all nodes, apart from those of attaches that may still fail.
-func (c *Controller) countSettled(ctx context.Context, namespace string) (settled int, _ error) {
+// countConfirmed counts a namespace's objects on all nodes, apart from those of attaches that may still fail.
+func (c *Controller) countConfirmed(ctx context.Context, namespace string) (confirmed int, _ error) {
 	var list gpuattachment.List
 	err := c.get(ctx, gpuattachment.Path(namespace), &list)
 	for _, o := range list.Items {
 		if o.Status.State != api.StateReserving {
-			settled++
+			confirmed++
 		}
 	}
-	return settled, err
+	return confirmed, err
 }
 
 // DryRun fails if a namespace's quota has no room for more GPUs now. It creates nothing, and works without [Controller.Run].
@@ -112,7 +112,7 @@ func (c *Controller) DryRun(ctx context.Context, namespace string, count int) er
 		err = c.get(ctx, gpuattachment.Path(namespace)+"?limit=1", nil)
 	}
 	switch {
-	case isOff(err):
+	case isNotInstalled(err):
 		return nil
 	case err == nil && exceeded != nil:
 		return exceeded

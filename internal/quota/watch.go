@@ -20,9 +20,9 @@ const (
 	requestProbe = 2 * time.Second
 )
 
-// isOff reports whether an error means that the cluster has no CRD, or was set up by a release that had none.
+// isNotInstalled reports whether an error means that the cluster has no CRD, or was set up by a release that had none.
 // RBAC is checked first, so the latter is a 403.
-func isOff(err error) bool { return kube.IsNotServed(err) || apierrors.IsForbidden(err) }
+func isNotInstalled(err error) bool { return kube.IsNotServed(err) || apierrors.IsForbidden(err) }
 
 // watch follows this node's objects until ctx ends.
 func (c *Controller) watch(ctx context.Context) {
@@ -80,7 +80,7 @@ func (c *Controller) collection(turnOff func()) kube.Collection[gpuattachment.GP
 			}
 		},
 		Broken: func(err error) {
-			if c.objects.fail(err); isOff(err) {
+			if c.objects.fail(err); isNotInstalled(err) {
 				c.locked(func() { clear(c.counted) })
 				turnOff()
 			}

@@ -98,6 +98,6 @@ func (c *Controller) delete(ctx context.Context, o *gpuattachment.GPUAttachment)
 	if err != nil && !errors.Is(err, api.ErrNotFound) {
 		return err
 	}
-	c.objects.edit(o, func(cached *cachedObject) { cached.deleted = true })
+	c.objects.forget(o)
 	return nil
 }

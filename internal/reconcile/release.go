@@ -40,37 +40,41 @@ func (r *Reconciler) release(ctx context.Context, t target.Target, list ledger.A
 		return nil
 	}
 	// The destination of a failed move leaves the slave pod to its source.
-	kept, err := r.deleteSlaves(ctx, subtract(releasable.SlavePods(), owners.SlavePods()))
+	forQueue, undeleted, err := r.deleteSlaves(ctx, subtract(releasable.SlavePods(), owners.SlavePods()))
 	err = errors.Join(err, r.cleanUp(ctx, t))
-	r.forget(releasable.Except(func(a ledger.Attachment) bool { return slices.Contains(kept, a.SlavePod) }))
+	r.forget(releasable.Except(func(a ledger.Attachment) bool { return slices.Contains(undeleted, a.SlavePod) }), forQueue)
 	return err
 }
 
-// deleteSlaves returns the slave pods that could not be deleted.
-func (r *Reconciler) deleteSlaves(ctx context.Context, names []string) (kept []string, err error) {
+// deleteSlaves returns the slave pods that were kept for waiting requests, and those that could not be deleted.
+func (r *Reconciler) deleteSlaves(ctx context.Context, names []string) (forQueue, undeleted []string, err error) {
 	// After a crash, a ledger that still said attached would take the GPU from the scheduler again. This write also
 	// makes the chargeback records. A full disk must not keep GPUs reserved, and the ledger's own writer reports it.
 	_ = r.deps.Ledger.Sync()
 	// Another release may have finished meanwhile, and a slave pod that it kept for the queue is no longer ours to delete.
 	all := r.deps.Ledger.View().Attachments
 	names = filter(names, func(name string) bool { return slices.Contains(all.In(ledger.Releasing).SlavePods(), name) })
-	if names = subtract(names, r.deps.KeepForQueue(ctx, names)); len(names) == 0 {
-		return nil, nil
+	forQueue = r.deps.KeepForQueue(ctx, names)
+	if names = subtract(names, forQueue); len(names) == 0 {
+		return forQueue, nil, nil
 	}
 	async.ReportProgress(ctx, "waiting for "+reserve.CountOf(len(names), "slave pod")+" to go")
 	released, err := r.deps.Slaves.Release(ctx, names)
-	return subtract(names, released), err
+	return forQueue, subtract(names, released), err
 }
 
-func (r *Reconciler) forget(list ledger.Attachments) {
+func (r *Reconciler) forget(list ledger.Attachments, forQueue []string) {
 	if len(list) == 0 {
 		return
 	}
 	r.deps.Ledger.Update(func(s *ledger.State) { list = s.Transition(ledger.OnForget, list, nil) })
 	for _, a := range list.Except(ledger.Attachment.IsMoveDestination) {
-		if a.Revocation.Reason == ledger.Moved {
+		switch {
+		case a.Revocation.Reason == ledger.Moved:
 			r.deps.Events.Normal(a.Target, "GPUDetached", "%s was moved to another container", a.GPU.UUID)
-		} else {
+		case slices.Contains(forQueue, a.SlavePod):
+			r.deps.Events.Normal(a.Target, "GPUDetached", "%s goes to a waiting request: %s", a.GPU.UUID, a.Revocation.Reason.Explain())
+		default:
 			r.deps.Events.Normal(a.Target, "GPUDetached", "%s is back with the scheduler: %s", a.GPU.UUID, a.Revocation.Reason.Explain())
 		}
 	}

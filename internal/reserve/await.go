@@ -15,6 +15,8 @@ import (
 const (
 	// admissionTimeout is how long the scheduler and the kubelet may take over a slave pod that has been created.
 	admissionTimeout = 10 * time.Second
+	// MaxPreemptionTime is how long a request without a deadline waits for the pods that were preempted for it.
+	MaxPreemptionTime = 5 * time.Minute
 	// schedulerLag is how long a pod may be unschedulable before we give up on it.
 	// The scheduler can learn that a GPU is free a moment later than the kubelet does.
 	schedulerLag = 400 * time.Millisecond
@@ -23,11 +25,11 @@ const (
 // awaitDevices fills in each reservation's devices. It does not wait until the pods run,
 // because the kubelet allocates their devices when it admits them.
 func (p *Pool) awaitDevices(ctx context.Context, reservations []Reservation, gpusEach int) error {
-	ctx, cancel := context.WithTimeout(ctx, admissionTimeout)
-	defer cancel()
 	if err := p.awaitAdmission(ctx, reservations); err != nil {
 		return err
 	}
+	ctx, cancel := context.WithTimeout(ctx, admissionTimeout)
+	defer cancel()
 	return pollAllocations(ctx, p.Allocations, "the kubelet admitted a slave pod and gave it no GPU: check the device plugin, then retry", func(allocations Allocations) bool {
 		for i := range reservations {
 			if reservations[i].DeviceIDs = allocations.Of(reservations[i].Slave); len(reservations[i].DeviceIDs) != gpusEach {
@@ -39,11 +41,16 @@ func (p *Pool) awaitDevices(ctx context.Context, reservations []Reservation, gpu
 }
 
 func (p *Pool) awaitAdmission(ctx context.Context, reservations []Reservation) error {
+	ctx, cancel := context.WithTimeout(ctx, MaxPreemptionTime)
+	defer cancel()
+	timeout := time.AfterFunc(admissionTimeout, cancel)
+	defer timeout.Stop()
 	var refused <-chan time.Time
+	var preempting bool
 	seen := map[string]bool{}
 	for {
 		slaves, changed, broken := p.cache.read()
-		waiting, reason := "", ""
+		waiting, reason, nominated := "", "", false
 		for _, r := range reservations {
 			s, listed := slaves[r.Slave]
 			if s.Ended != "" || !s.Evicted.IsZero() || seen[r.Slave] && !listed {
@@ -51,9 +58,15 @@ func (p *Pool) awaitAdmission(ctx context.Context, reservations []Reservation) e
 			}
 			seen[r.Slave] = listed
 			if !s.Admitted {
-				waiting, reason = r.Slave, cmp.Or(s.Unschedulable, reason)
+				waiting, reason, nominated = r.Slave, cmp.Or(s.Unschedulable, reason), nominated || s.Nominated
 			}
 		}
+		if nominated { // the victims have their grace period
+			timeout.Stop()
+		} else if preempting {
+			timeout.Reset(admissionTimeout)
+		}
+		preempting = nominated
 		switch {
 		case waiting == "":
 			return nil

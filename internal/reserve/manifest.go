@@ -28,6 +28,8 @@ const (
 	// placeholderKey marks a slave pod that has no target yet, and reservedKey says when such a pod last got one.
 	placeholderKey = "gpuhotplug.io/placeholder"
 	reservedKey    = "gpuhotplug.io/reserved-at"
+	// settingsKey has the [Options.Settings] that the pod was created with. Webhooks can change the spec itself.
+	settingsKey = "gpuhotplug.io/settings"
 	// classKey is the target's PriorityClass, if the pod was given that. The API server replaces an empty one in the spec with its default.
 	classKey = "gpuhotplug.io/target-priority-class"
 )
@@ -52,7 +54,7 @@ func manifest(claim Claim, gpus int, node *corev1.Node, image string, options Op
 		claim.resource():      *resource.NewQuantity(int64(gpus), resource.DecimalSI),
 	}
 	return &corev1.Pod{
-		ObjectMeta: metadata(claim, node),
+		ObjectMeta: metadata(claim, node, options),
 		Spec: corev1.PodSpec{
 			// The pod goes through the scheduler. Setting nodeName would race with the scheduler,
 			// and the kubelet could then reject a tenant's pod.
@@ -87,7 +89,7 @@ func manifest(claim Claim, gpus int, node *corev1.Node, image string, options Op
 	}
 }
 
-func metadata(claim Claim, node *corev1.Node) metav1.ObjectMeta {
+func metadata(claim Claim, node *corev1.Node, options Options) metav1.ObjectMeta {
 	labels, annotations := targetMetadata(claim)
 	labels[nodeKey], annotations[nodeKey] = kube.LabelValue(node.Name), node.Name
 	// Karpenter would consolidate the node, and so end the work that the GPU was attached for.
@@ -102,10 +104,13 @@ func metadata(claim Claim, node *corev1.Node) metav1.ObjectMeta {
 	if claim.Gang != "" {
 		meta.Annotations[gangKey] = claim.Gang
 	}
+	if options.Settings != "" {
+		meta.Annotations[settingsKey] = options.Settings
+	}
 	if claim.isPlaceholder() {
 		meta.Annotations[placeholderKey] = "true"
 	}
-	if claim.Priority.OfPod {
+	if claim.Priority.FromTarget {
 		meta.Annotations[classKey] = claim.Priority.Class
 	}
 	return meta

@@ -56,7 +56,7 @@ func TestTheSlavePodsOfEveryReleaseAreUnderstood(t *testing.T) {
 
 // Cilium leaves keys that start with "annotation" out of an identity.
 func TestTheSlavePodsOfANodeShareOneCiliumIdentity(t *testing.T) {
-	labels := metadata(gangClaim, &newCluster(t).node).Labels
+	labels := metadata(gangClaim, &newCluster(t).node, defaultOptions).Labels
 	maps.DeleteFunc(labels, func(key, _ string) bool { return strings.HasPrefix(key, "annotation") })
 	if want := map[string]string{"gpuhotplug.io/node": "gpu-7"}; !maps.Equal(labels, want) {
 		t.Errorf("the identity has the labels %v, want %v", labels, want)

@@ -4,8 +4,11 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"math"
 	"slices"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
@@ -20,12 +23,15 @@ const (
 	cacheTimeout = 2 * time.Second
 	// bindTimeout is how long a request waits for a pending placeholder to get a free GPU, before it creates its own slave pod.
 	bindTimeout = time.Second
+	// schedulerBackoff is how long the scheduler puts a pod that it has refused once behind all others.
+	schedulerBackoff = 2 * time.Second
 )
 
 // PlaceholderPool is what [Placeholders] needs of a [Pool].
 type PlaceholderPool interface {
 	CachedSlaves() (map[string]Slave, error)
 	Changed() <-chan struct{}
+	Settings() string
 	Allocations(context.Context) (Allocations, error)
 	CreatePlaceholder(context.Context, Claim) (name string, err error)
 	Relabel(ctx context.Context, slave string, claim Claim) error
@@ -39,6 +45,9 @@ type Placeholders struct {
 
 	// lock is held from reading the cache until the cache shows the resulting writes.
 	lock async.Locks[struct{}]
+	// created is when the last placeholder was created. After a failure, the next is not created before retryAt.
+	created, retryAt time.Time
+	retries          wait.Backoff
 }
 
 // List returns the placeholders, first those that have a GPU. While the slave pods are unknown there are none.
@@ -54,16 +63,17 @@ func (p *Placeholders) List() (list []Slave) {
 	return list
 }
 
-// suits reports whether a slave pod can be relabelled for a claim. The fields that it compares are immutable in a pod.
-func (s Slave) suits(claim Claim) bool {
-	return s.IsLive() && s.GPUs == 1 && s.Resource == string(claim.resource()) && s.PriorityClass == claim.priorityClass() && s.Grace >= claim.Grace+extraGrace
+// canServe reports whether a slave pod can be relabelled for a claim. The fields that it compares are immutable in a pod.
+func (p *Placeholders) canServe(s Slave, claim Claim) bool {
+	return s.IsLive() && s.GPUs == 1 && s.Resource == string(claim.resource()) && s.Settings == p.Pool.Settings() &&
+		s.PriorityClass == claim.priorityClass() && s.Grace >= claim.Grace+extraGrace
 }
 
-// pair gives each claim a slave pod that suits it, and returns what is left of both.
-func pair(claims []Claim, slaves []Slave) (unmet []Claim, surplus []Slave) {
+// pair gives each claim a slave pod that can serve it, and returns what is left of both.
+func (p *Placeholders) pair(claims []Claim, slaves []Slave) (unmet []Claim, surplus []Slave) {
 	surplus = slices.Clone(slaves)
 	for _, claim := range claims {
-		if i := slices.IndexFunc(surplus, func(s Slave) bool { return s.suits(claim) }); i >= 0 {
+		if i := slices.IndexFunc(surplus, func(s Slave) bool { return p.canServe(s, claim) }); i >= 0 {
 			surplus = slices.Delete(surplus, i, i+1)
 		} else {
 			unmet = append(unmet, claim)
@@ -83,51 +93,73 @@ func (p *Placeholders) Sync(ctx context.Context, wanted func() ([]Claim, bool)) 
 	if _, err := p.Pool.CachedSlaves(); err != nil || !known {
 		return err
 	}
-	unmet, surplus := pair(claims, p.List())
-	if err := p.release(ctx, surplus); err != nil {
+	unmet, surplus := p.pair(claims, p.List())
+	if slices.ContainsFunc(surplus, func(s Slave) bool { return s.Ended != "" }) { // the kubelet would refuse the next one too
+		p.backOff()
+	}
+	if err := p.release(ctx, surplus); err != nil || time.Now().Before(p.retryAt) {
 		return err
 	}
 	for _, claim := range unmet {
 		name, err := p.Pool.CreatePlaceholder(ctx, claim)
-		if err == nil {
+		if p.created = time.Now(); err == nil {
 			err = p.awaitCache(ctx, name, func(s Slave) bool { return s.Placeholder })
 		}
 		if err != nil {
+			p.backOff()
 			return err
 		}
 	}
 	return nil
 }
 
+func (p *Placeholders) backOff() {
+	const limit = time.Minute
+	if time.Since(p.retryAt) > limit {
+		p.retries = wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Steps: math.MaxInt, Cap: limit}
+	}
+	p.retryAt = time.Now().Add(p.retries.Step())
+}
+
 // Keep makes placeholders of released slave pods, as far as the claims lack one with a GPU, and returns their names.
-// The scheduler then never sees the GPU as free. A pending placeholder would lose it to any pod for a second after its creation,
-// while the scheduler backs off.
+// The scheduler then never sees those GPUs as free. The caller deletes the other pods, so Keep returns only once
+// the pending placeholders can win their GPUs: a pod that the scheduler is backing off from loses to any other.
 func (p *Placeholders) Keep(ctx context.Context, names []string, claims []Claim) (kept []string) {
-	if len(claims) == 0 {
+	if len(claims) == 0 || len(names) == 0 {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, cacheTimeout) // after any failure the caller deletes the pod
+	ctx, cancel := context.WithTimeout(ctx, cacheTimeout+schedulerBackoff)
 	defer cancel()
 	unlock, err := p.lock.Lock(ctx, struct{}{})
 	if err != nil {
 		return nil
 	}
-	defer unlock()
-	claims, _ = pair(claims, slices.DeleteFunc(p.List(), func(s Slave) bool { return !s.Admitted }))
+	claims, _ = p.pair(claims, slices.DeleteFunc(p.List(), func(s Slave) bool { return !s.Admitted }))
 	slaves, _ := p.Pool.CachedSlaves()
+	var pause time.Duration
 	for _, name := range names {
 		slave := slaves[name]
-		unmet, unsuitable := pair(claims, []Slave{slave})
+		unmet, unsuitable := p.pair(claims, []Slave{slave})
 		if slave.Placeholder || slave.Admitted && len(unsuitable) == 0 && p.relabel(ctx, name, Claim{}) == nil {
 			kept, claims = append(kept, name), unmet
+		} else if slave.IsLive() && slices.ContainsFunc(claims, func(c Claim) bool { return string(c.resource()) == slave.Resource && !c.Priority.Preempts }) {
+			pause = schedulerBackoff
 		}
+	}
+	if len(p.List()) >= len(claims) { // otherwise they are about to be created
+		pause -= time.Since(p.created)
+	}
+	unlock()
+	if pause > 0 {
+		async.Sleep(ctx, pause)
 	}
 	return kept
 }
 
 // Reserve takes over placeholders, and creates slave pods for the wants that are left.
 func (p *Placeholders) Reserve(ctx context.Context, req Request) (Result, error) {
-	if len(p.List()) == 0 {
+	// If there are enough other GPUs, a gang gets one slave pod, for which the device plugin chooses linked GPUs.
+	if n := len(p.List()); n == 0 || req.Claim.Gang != "" && !req.Selective && len(req.Free) >= n+len(req.Wants) {
 		return p.DevicePlugin.Reserve(ctx, req)
 	}
 	result, free, err := p.take(ctx, req)
@@ -180,7 +212,7 @@ func (p *Placeholders) take(ctx context.Context, req Request) (result Result, fr
 		for _, s := range list {
 			held := Reservation{Slave: s.Name, DeviceIDs: allocations.Of(s.Name)}
 			next := assign(req, result.Devices, held)
-			if !s.Admitted || !s.suits(req.Claim) || slices.Equal(next, result.Devices) || !slices.Contains(free, held.DeviceIDs[0]) {
+			if !s.Admitted || !p.canServe(s, req.Claim) || slices.Equal(next, result.Devices) || !slices.Contains(free, held.DeviceIDs[0]) {
 				others = append(others, s)
 				continue
 			}
@@ -193,8 +225,8 @@ func (p *Placeholders) take(ctx context.Context, req Request) (result Result, fr
 		if !slices.Contains(result.Devices, ReservedDevice{}) {
 			return result, free, nil
 		}
-		if !pending || !slices.ContainsFunc(others, func(s Slave) bool { return !s.Admitted && s.suits(req.Claim) }) {
-			inTheWay, free := makeWay(req, result.Devices, free, others, allocations)
+		if !pending || !slices.ContainsFunc(others, func(s Slave) bool { return !s.Admitted && p.canServe(s, req.Claim) }) {
+			inTheWay, free := placeholdersInTheWay(req, result.Devices, free, others, allocations)
 			return result, free, p.release(ctx, inTheWay)
 		}
 		select {
@@ -207,8 +239,8 @@ func (p *Placeholders) take(ctx context.Context, req Request) (result Result, fr
 	}
 }
 
-// makeWay returns the placeholders that would keep a request's own slave pods from the GPUs, and what is free without them.
-func makeWay(req Request, devices []ReservedDevice, free []string, others []Slave, allocations Allocations) (inTheWay []Slave, _ []string) {
+// placeholdersInTheWay returns the placeholders that would keep a request's own slave pods from the GPUs, and what is free without them.
+func placeholdersInTheWay(req Request, devices []ReservedDevice, free []string, others []Slave, allocations Allocations) (inTheWay []Slave, _ []string) {
 	for _, s := range others {
 		held := allocations.Of(s.Name)
 		if len(held) == 0 || slices.Contains(free, held[0]) && len(unmetWants(req, devices, held)) > 0 {

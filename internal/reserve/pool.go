@@ -31,6 +31,8 @@ type Options struct {
 	CPU, Memory resource.Quantity
 	// SchedulerName is the scheduler that places it.
 	SchedulerName string
+	// Settings is a text that differs whenever one of the options does.
+	Settings string
 }
 
 // Pool creates, watches and deletes this node's slave pods.
@@ -56,6 +58,9 @@ func (p *Pool) Allocations(ctx context.Context) (Allocations, error) {
 // Allocatable is [Kubelet.Allocatable].
 func (p *Pool) Allocatable(ctx context.Context) ([]Device, error) { return p.kubelet.Allocatable(ctx) }
 
+// Settings returns the [Options.Settings] that are in force.
+func (p *Pool) Settings() string { return p.options().Settings }
+
 // Close ends the connection to the kubelet.
 func (p *Pool) Close() error { return p.kubelet.Close() }
 
@@ -75,7 +80,7 @@ type Claim struct {
 func (c Claim) isPlaceholder() bool { return c.Target == target.Target{} }
 
 func (c Claim) priorityClass() string {
-	if c.Priority.OfPod {
+	if c.Priority.FromTarget {
 		return c.Priority.Class
 	}
 	return kube.PriorityClass

@@ -24,14 +24,16 @@ type Slave struct {
 	Created time.Time
 	// Placeholder says that the pod has no target yet. See [Placeholders].
 	Placeholder bool
-	// GPUs, Grace and PriorityClass are what the pod was created with.
-	GPUs          int
-	Grace         time.Duration
-	PriorityClass string
+	// GPUs, Grace, PriorityClass and Settings are what the pod was created with.
+	GPUs                    int
+	Grace                   time.Duration
+	PriorityClass, Settings string
 	// Admitted says that the kubelet has accepted the pod. The reservation holds from then on.
 	Admitted bool
 	// Unschedulable is the scheduler's reason for not placing the pod, if there is one.
 	Unschedulable string
+	// Nominated says that the pod waits for the pods that the scheduler has preempted for it.
+	Nominated bool
 	// Ended says why the pod no longer reserves anything: it has finished, or was force-deleted.
 	Ended string
 	// Evicted is when we saw the pod being deleted gracefully, and Deadline is when its reservation expires.
@@ -56,7 +58,7 @@ func describe(pod *corev1.Pod, known Slave, now time.Time) Slave {
 	if reserved, err := time.Parse(time.RFC3339, annotations[reservedKey]); err == nil {
 		s.Created = reserved
 	}
-	s.Placeholder, s.PriorityClass = annotations[placeholderKey] != "", pod.Spec.PriorityClassName
+	s.Placeholder, s.Settings, s.PriorityClass = annotations[placeholderKey] != "", annotations[settingsKey], pod.Spec.PriorityClassName
 	if class, set := annotations[classKey]; set {
 		s.PriorityClass = class
 	}
@@ -75,9 +77,9 @@ func describe(pod *corev1.Pod, known Slave, now time.Time) Slave {
 			}
 		}
 	}
+	s.Nominated = pod.Status.NominatedNodeName != "" && pod.Spec.NodeName == ""
 	for _, c := range pod.Status.Conditions {
-		// A pod with a nominated node is waiting for the pods that it has preempted.
-		if c.Type == corev1.PodScheduled && c.Reason == corev1.PodReasonUnschedulable && pod.Spec.NodeName == "" && pod.Status.NominatedNodeName == "" {
+		if c.Type == corev1.PodScheduled && c.Reason == corev1.PodReasonUnschedulable && pod.Spec.NodeName == "" && !s.Nominated {
 			s.Unschedulable = c.Message
 		}
 	}

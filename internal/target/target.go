@@ -67,8 +67,8 @@ type Pod struct {
 
 // Priority is the priority of a reservation. The zero value stands for our own PriorityClass.
 type Priority struct {
-	// OfPod says that the other fields are those of the target's pod.
-	OfPod bool
+	// FromTarget says that the other fields are those of the target's pod.
+	FromTarget bool
 	// Class is empty for a pod without a PriorityClass.
 	Class    string
 	Value    int32

@@ -48,17 +48,14 @@ func (s *scene) objectsMatchLedger() error {
 	if errors.Is(err, testnode.ErrNotFound) {
 		return nil // the cluster has no CRD
 	}
-	listed, listErr := s.list()
-	if s.stage.resident != nil {
-		listed = append(listed, s.stage.resident.attachment)
-	}
+	listed, listErr := s.Client().List(s.Context(), api.ListRequest{})
 	var got, want []string
 	for _, o := range objects {
 		if o.Spec.NodeName == s.Node.Name {
 			got = append(got, fmt.Sprint(o.Namespace, o.Spec.PodName, o.Status.ID, o.Status.State, o.Status.GPU.UUID))
 		}
 	}
-	for _, a := range listed {
+	for _, a := range listed.Attachments {
 		want = append(want, fmt.Sprint(a.Namespace, a.Pod, a.ID, a.State, a.GPU.UUID))
 	}
 	return errors.Join(err, listErr, equal("GPUAttachments", got, want))
@@ -205,13 +202,17 @@ func deletingAPodsObjectsGetsNoGPUBeyondTheQuota(s *scene) {
 
 	// With the daemon stopped, another node is certain to win the race for the room.
 	first := s.pod("first", in, lingering)
+	s.Exec("kubectl", "patch", "quota", "gpus", "--namespace=ml", "-p", `{"spec":{"hard":{"`+gpuattachment.QuotaKey+`":"2"}}}`)
+	s.attach(first)
 	_, holder := s.attachHeld(first)
-	theirs := s.awaitObjects("ml", "attached")[0]
+	theirs := s.awaitObjects("ml", "attached", "attached")[0]
 	start := s.stop(testnode.Daemon)
 	deletePod(first, "foreground")
 	s.awaitObjects("ml")
 	theirs.ResourceVersion, theirs.OwnerReferences, theirs.Labels, theirs.Spec.NodeName = "", nil, nil, "another-node"
-	s.Await("another node takes the room", func() error { return s.API(http.MethodPost, gpuattachment.Path("ml"), theirs, nil) })
+	for _, theirs.Name = range []string{"one", "two"} {
+		s.Await("another node takes the room", func() error { return s.API(http.MethodPost, gpuattachment.Path("ml"), theirs, nil) })
+	}
 	start()
 	s.awaitEvent(first, "GPUOverQuota", "ResourceQuota gpus")
 	s.awaitOnly(first)
