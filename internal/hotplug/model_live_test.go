@@ -25,7 +25,7 @@ func TestModelWithSlowDependencies(t *testing.T) {
 		t.Repeat(map[string]func(*rapid.T){
 			"request": l.request, "another request": l.request, "a third request": l.request,
 			"event": l.event, "another event": l.event,
-			"slowness": l.slowness, "time passes": l.pass, "more time passes": l.pass,
+			"policy": l.policy, "slowness": l.slowness, "time passes": l.pass, "more time passes": l.pass,
 			"crash": func(t *rapid.T) {
 				if rapid.IntRange(0, 3).Draw(t, "really") == 3 {
 					l.stop(true)
@@ -60,7 +60,11 @@ func (l *liveModel) stop(crash bool) {
 	l.cancel()
 	l.tasks.Wait()
 	time.Sleep(time.Minute) // the poll that waiting requests share can outlive them
-	l.locked(func() { l.interrupted = false })
+	l.locked(func() {
+		if l.interrupted = false; len(l.acquired) > 0 {
+			l.t.Errorf("requests that have ended still count against the quota: %+v", l.acquired)
+		}
+	})
 }
 
 func (l *liveModel) locked(change func()) {
@@ -115,6 +119,16 @@ func (l *liveModel) event(t *rapid.T) {
 	l.locked(func() {
 		l.drawInstantEvent(t)()
 		l.announce()
+	})
+}
+
+// policy changes the namespaces' quota, and gives the pods priorities or takes them away.
+func (l *liveModel) policy(t *rapid.T) {
+	l.locked(func() {
+		l.quota = rapid.IntRange(0, 3).Draw(t, "quota")
+		for _, p := range values(l.pods) {
+			p.priority = rapid.SampledFrom([]target.Priority{{}, priority(1), priority(2)}).Draw(t, "priority")
+		}
 	})
 }
 

@@ -113,6 +113,13 @@ func (r *run) runFor(duration time.Duration) {
 		return nil
 	})
 	r.checkOnDemand()
+	r.node.Await("no GPUAttachment and no slave pod is left", func() error {
+		if left := r.node.Exec("kubectl", "get", "--output", "name", "--namespace", testnode.SlaveNamespace, "pods") +
+			r.node.Exec("kubectl", "get", "--output", "name", "--all-namespaces", "gpuattachments"); left != "" {
+			return fmt.Errorf("there is %s", left)
+		}
+		return nil
+	})
 	r.checkLog()
 	r.report()
 }

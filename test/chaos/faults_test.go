@@ -27,6 +27,7 @@ func (r *run) injectFault() {
 		"force-delete with a rival": func() { r.forceDeleteSlave(true) },
 		"ordinary pod":              func() { defer r.rival(r.anyResource(), 1+r.random.IntN(2))(); r.letOperatorsRun() },
 		"device files removed":      r.removeDeviceFiles,
+		"GPUAttachments deleted":    func() { r.node.Try("kubectl", "delete", "gpuattachments", "--all", "--wait=false") }, // one may just have gone
 		"daemon-reload":             func() { r.node.Exec("systemctl", "daemon-reload") },
 		"runtime restarted":         func() { r.restart("containerd") },
 		"device plugin restarted":   func() { r.restart("nvidia-device-plugin") },
