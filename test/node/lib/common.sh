@@ -45,7 +45,7 @@ part_dir() {
   pytorch) version=$PYTORCH_VERSION ;;
   old-kubernetes) version=$OLD_KUBERNETES_VERSION ;;
   old-containerd) version=$OLD_CONTAINERD_VERSION ;;
-  debs | docker | crun | registry) version=$(dpkg --print-architecture) ;;
+  debs | docker | crun | prometheus | registry) version=$(dpkg --print-architecture) ;;
   standin) version=$GO_NVML_VERSION-$(digest test/standin) ;;
   images | debian) version=$(digest test/images) ;;
   esac

@@ -41,6 +41,7 @@ link_programs() {
   ln -sf "$(part_dir "$kubernetes")"/bin/kube{-apiserver,-controller-manager,-scheduler,let,ctl} \
     "$(part_dir etcd)"/bin/* "$(part_dir runc)"/bin/* "$(part_dir device-plugin)"/bin/* "$root/usr/local/bin/"
   ! installed helm || ln -sf "$(part_dir helm)/bin/helm" "$root/usr/local/bin/"
+  ! installed prometheus || ln -sf "$(part_dir prometheus)"/usr/bin/prom{etheus,tool} "$root/usr/local/bin/"
 }
 
 name_node() {

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154
-# Installs the parts that only the other flavours need. The demo does not need them.
+# Installs the parts that only the other flavours and single tests need. The demo does not need them.
 
 # `go install` refuses this module because of its replace lines, so it is built in a copy of itself.
 install_old_containerd() {
@@ -21,6 +21,12 @@ install_old_kubernetes() { kubernetes_from_conda "$OLD_KUBERNETES_VERSION"; }
 
 # These are only unpacked, because installing them would replace the machine's own Docker.
 install_docker() { unpack_debs docker.io containerd tini; }
+
+# This is only unpacked, because installing it would start a server on the machine.
+install_prometheus() {
+  unpack_debs prometheus
+  [[ -e usr/bin/promtool ]] || unpack_debs promtool # It is a package of its own after Debian 12.
+}
 
 # conda-forge's crun is built without systemd and eBPF.
 install_crun() {
