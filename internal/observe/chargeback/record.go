@@ -35,13 +35,15 @@ type Record struct {
 	Reason    string    `json:"reason"`
 	// SlavePod is empty in the records of earlier releases.
 	SlavePod string `json:"slavePod,omitempty"`
+	// Labels are the pod's chosen labels, as they were when the GPU was requested.
+	Labels api.Labels `json:"labels,omitzero"`
 }
 
 func newRecord(a api.Attachment, end time.Time) Record {
 	return Record{
 		ID: a.ID, Node: a.Node, Namespace: a.Namespace, Pod: a.Pod, PodUID: a.PodUID, Container: a.Container,
 		Source: a.Source, Resource: a.Resource, GPU: a.GPU.UUID, GPUName: a.GPU.Name,
-		Reason: cmp.Or(a.Reason, reasonUnknown), SlavePod: a.SlavePod,
+		Reason: cmp.Or(a.Reason, reasonUnknown), SlavePod: a.SlavePod, Labels: a.Labels,
 	}.withPeriod(a.AttachedAt, end)
 }
 

@@ -3,6 +3,9 @@
 // An attachment ends when it reaches the state releasing, which it never leaves. Its record is written before the
 // ledger drops the attachment, so a daemon that was killed sees the end again and writes only the missing records.
 //
+// Records also go to the log, together with interim records of the attachments that have not ended, so that a log
+// collector has the node's use even if the node is deleted without warning.
+//
 // No period is billed twice. An attachment ID gets one record, and the records of one GPU and one slave pod
 // do not overlap, even if the GPU was moved or the attachment was rebuilt under a new ID after the ledger was lost.
 package chargeback
@@ -132,8 +135,7 @@ func (rec *Recorder) bill(r Record, peers []api.Attachment) {
 	if err == nil {
 		err = rec.write(r)
 	}
-	rec.log.Info("chargeback", "id", r.ID, "pod", r.Namespace+"/"+r.Pod, "container", r.Container, "gpu", r.GPU,
-		"start", r.Start, "end", r.End, "seconds", r.Seconds, "reason", r.Reason)
+	rec.logFinal(r)
 	if err != nil {
 		rec.log.Error("cannot write a chargeback record: it is only in the log until a retry succeeds", "id", r.ID, "error", err)
 		rec.setUnwritten(append(rec.unwritten[max(0, len(rec.unwritten)+1-maxUnwritten):], r))
@@ -156,8 +158,11 @@ func (rec *Recorder) setUnwritten(records []Record) {
 // Unwritten returns the number of records that could not be written yet. It never blocks.
 func (rec *Recorder) Unwritten() int { return int(rec.unwrittenCount.Load()) }
 
-// Run retries failed writes and records heartbeats until ctx ends. It does both once more before it returns.
+// Run retries failed writes, records heartbeats and logs interim records until ctx ends. It does each once more before it returns.
 func (rec *Recorder) Run(ctx context.Context) {
+	var logging sync.WaitGroup
+	defer logging.Wait()
+	logging.Go(func() { rec.logInterimRecords(ctx) })
 	for tick := time.Tick(heartbeatInterval); ctx.Err() == nil; {
 		select {
 		case <-ctx.Done():
