@@ -60,7 +60,7 @@ func serve(ctx context.Context, live *config.Live, cgroups cgroup.Hierarchy, log
 	env := newEnvironment(live, cgroups, log)
 	go env.driver.Run(ctx) // not waited for, since a driver that hangs must not hold up a stop
 	var svc service
-	svc.observers = newObservers(cfg, &svc, log)
+	svc.observers = newObservers(env, &svc)
 	next := func() (*node, error) {
 		n, err := newNode(env, svc.observers)
 		if err != nil {

@@ -20,8 +20,9 @@ type observers struct {
 	metrics    *metrics.Metrics
 }
 
-func newObservers(cfg config.Config, s *service, log *slog.Logger) *observers {
-	o := &observers{chargeback: chargeback.Open(filepath.Join(cfg.StateDir, "chargeback"), log)}
+func newObservers(env environment, s *service) *observers {
+	cfg := env.config.Get()
+	o := &observers{chargeback: chargeback.Open(filepath.Join(cfg.StateDir, "chargeback"), env.log)}
 	busy := newMemoryTuner()
 	o.feed = feed.New(func(e api.Event) {
 		busy()
@@ -29,8 +30,9 @@ func newObservers(cfg config.Config, s *service, log *slog.Logger) *observers {
 	})
 	o.metrics = metrics.New(metrics.Node{
 		GPUs:   func(ctx context.Context) (api.GPUsResult, error) { return call(ctx, s, (*node).recentGPUs) },
-		Status: s.Status, Subscribers: o.feed.Subscribers, Unwritten: o.chargeback.Unwritten,
+		Status: s.Status, Subscribers: o.feed.Subscribers, Unwritten: o.chargeback.Unwritten, Activity: env.driver.Activity,
 	})
+	o.metrics.SetPodLabels(cfg.Chargeback.Labels) // This comes before the ledger's attachments, which would start series without the labels.
 	return o
 }
 
@@ -44,5 +46,17 @@ func (o *observers) run(ctx context.Context, live *config.Live, log *slog.Logger
 			}
 		})
 	})
+	serving.Go(func() { o.followPodLabels(ctx, live) })
 	o.chargeback.Run(ctx)
+}
+
+func (o *observers) followPodLabels(ctx context.Context, live *config.Live) {
+	for ctx.Err() == nil {
+		changed := live.Changed()
+		o.metrics.SetPodLabels(live.Get().Chargeback.Labels)
+		select {
+		case <-ctx.Done():
+		case <-changed:
+		}
+	}
 }

@@ -1,6 +1,7 @@
 // Package metrics counts what the daemon does, and serves it to Prometheus.
 //
 // Callers cannot create arbitrary series: each label value is a constant of the daemon, or describes a current or recent attachment.
+// The number of series for recent attachments is limited.
 package metrics
 
 import (
@@ -25,6 +26,7 @@ type Metrics struct {
 	mu          sync.Mutex
 	attachments map[string]*attachment
 	usage       usage
+	sampler     sampler
 }
 
 // attachment is the latest state that the events have reported for an attachment.
@@ -32,11 +34,18 @@ type attachment struct {
 	current api.Attachment
 	// entered is when the attachment entered that state. It is zero if that was before the daemon started.
 	entered time.Time
+	// labels are the Prometheus labels for the pod's chosen labels.
+	labels api.Labels
+	// sampled is the time up to which the GPU's activity has been counted.
+	sampled time.Time
 }
 
 // New returns metrics that are all zero. node is not queried before the first scrape.
 func New(node Node) *Metrics {
-	m := &Metrics{registry: prometheus.NewRegistry(), attachments: map[string]*attachment{}, usage: usage{accounts: map[string]*account{}}}
+	m := &Metrics{
+		registry: prometheus.NewRegistry(), attachments: map[string]*attachment{},
+		usage: usage{accounts: map[string]map[api.Labels]*account{}}, sampler: sampler{activity: node.Activity},
+	}
 	auto := promauto.With(m.registry)
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return auto.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
@@ -50,7 +59,7 @@ func New(node Node) *Metrics {
 	m.phases = histogram("gpuhotplug_phase_duration_seconds", "Time that attachments spent in a state other than attached.", "phase")
 	m.waits = auto.NewHistogramVec(prometheus.HistogramOpts{
 		Name: "gpuhotplug_wait_duration_seconds", Help: "Time that requests waited in the queue, by outcome: ok or the kind of the error.",
-		Buckets: []float64{.5, 1, 5, 15, 60, 300, 900, 3600, 14400},
+		Buckets: []float64{.5, 1, 5, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 14400},
 	}, []string{"source", "outcome"})
 	m.ended = counter("gpuhotplug_attachments_ended_total", "Attachments that have ended.", "reason")
 	m.notices = counter("gpuhotplug_notices_total", "Kubernetes Events recorded for pods.", "reason")
@@ -58,15 +67,21 @@ func New(node Node) *Metrics {
 	m.registry.MustRegister(attachmentCollector{m}, &nodeCollector{node: node},
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
-	// These series start at 0, because increase() misses the first increment of a new series, and alerts must see it.
+	// These series start at 0, because increase() misses the first increment of a new series, and alerts and the dashboard must see it.
 	m.repairs.WithLabelValues("ok")
 	m.repairs.WithLabelValues("failed")
 	m.notices.WithLabelValues("GPUTaken")
 	m.notices.WithLabelValues("GPUIdleButHeld")
 	for _, method := range []string{api.MethodAttach, api.MethodDetach, api.MethodScale, api.MethodMove, api.MethodRenew, api.SourceAnnotation, api.SourcePod} {
-		for _, outcome := range []string{"ok", string(api.ErrInternal), string(api.ErrDenied), string(api.ErrUnavailable)} {
-			m.operations.WithLabelValues(method, outcome)
+		for _, outcome := range []api.Kind{
+			"ok", api.ErrInternal, api.ErrInvalid, api.ErrNotFound, api.ErrInsufficient, api.ErrBusy, api.ErrUnsupported, api.ErrDenied, api.ErrUnavailable,
+		} {
+			m.operations.WithLabelValues(method, string(outcome))
 		}
+	}
+	for _, source := range []string{api.SourceSocket, api.SourceAnnotation, api.SourcePod} {
+		m.waits.WithLabelValues(source, "ok")
+		m.waits.WithLabelValues(source, string(api.ErrInsufficient))
 	}
 	return m
 }
@@ -112,8 +127,7 @@ func (m *Metrics) notice(reason string) {
 func (m *Metrics) change(kind api.EventType, next api.Attachment) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	now := time.Now()
-	m.usage.accrue(now, m.attachments)
+	now := m.accrue()
 	a, known := m.attachments[next.ID]
 	switch {
 	case !known:
@@ -127,7 +141,10 @@ func (m *Metrics) change(kind api.EventType, next api.Attachment) {
 		}
 		a.entered = now
 	}
-	if a.current = next; kind == api.EventRemoved {
+	if !billed(a.current) {
+		a.sampled = now
+	}
+	if a.current, a.labels = next, m.usage.labels.of(next); kind == api.EventRemoved {
 		delete(m.attachments, next.ID)
 		if !next.AttachedAt.IsZero() {
 			m.ended.WithLabelValues(next.Reason).Inc()

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
 )
 
 func healthyNode() Node {
@@ -25,6 +26,7 @@ func healthyNode() Node {
 		},
 		Subscribers: func() (int, uint64) { return 4, 5 },
 		Unwritten:   func() int { return 6 },
+		Activity:    func(string, time.Time) (device.Activity, error) { return device.Activity{}, nil },
 	}
 }
 
@@ -86,7 +88,7 @@ func TestMetricsFollowAnAttachmentsLifecycle(t *testing.T) {
 func TestNamespacesAreBoundedAndExpire(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m := New(healthyNode())
-		for i := range maxAccounts + 10 {
+		for i := range maxNamespaces + 10 {
 			change(m, "a", fmt.Sprint("team-", i), api.StateAttached)
 			time.Sleep(time.Second)
 			change(m, "a", fmt.Sprint("team-", i), api.StateDetached)
@@ -109,6 +111,22 @@ func TestOperationsAndRepairsAreCounted(t *testing.T) {
 		`operations_total{method="detach",outcome="internal"} 1`, `operation_duration_seconds_sum{method="attach"} 2`,
 		`repairs_total{outcome="ok"} 2`, `repairs_total{outcome="failed"} 1`, `notices_total{reason="GPUAttached"} 1`,
 		`notices_total{reason="GPUIdleButHeld"} 0`)
+}
+
+func TestWaitsAreMeasuredWhileTheyLastAndWhenTheyEnd(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		node, now := healthyNode(), time.Now()
+		node.Status = func(context.Context) (api.Status, error) {
+			return api.Status{Queue: []api.Waiter{
+				{Since: now.Add(-time.Hour)}, {Since: now.Add(-time.Minute), Reason: "no GPU"}, {Since: now.Add(-time.Second), Reason: "no GPU"},
+			}}, nil
+		}
+		m := New(node)
+		m.Waited(api.SourcePod, nil, 20*time.Second)
+		m.Waited(api.SourceSocket, api.Errorf(api.ErrInsufficient, "timed out"), time.Minute)
+		wantSeries(t, m, "longest_wait_seconds 60", `wait_duration_seconds_count{outcome="ok",source="annotation"} 0`,
+			`wait_duration_seconds_sum{outcome="ok",source="pod"} 20`, `wait_duration_seconds_sum{outcome="insufficient",source="socket"} 60`)
+	})
 }
 
 func TestScrapesShareOneQueryAndSucceedWhileItHangs(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
 )
 
 const (
@@ -21,6 +22,7 @@ var (
 	gpusDesc        = prometheus.NewDesc("gpuhotplug_gpus", "GPUs and MIG devices by state.", []string{"state"}, nil)
 	componentDesc   = prometheus.NewDesc("gpuhotplug_component_up", "Whether a dependency of the daemon works.", []string{"component"}, nil)
 	waitingDesc     = prometheus.NewDesc("gpuhotplug_waiting_requests", "Requests that wait for GPUs.", nil, nil)
+	longestWaitDesc = prometheus.NewDesc("gpuhotplug_longest_wait_seconds", "How long the oldest request in the queue has waited so far.", nil, nil)
 	subscribersDesc = prometheus.NewDesc("gpuhotplug_subscribers", "Current subscribers to events.", nil, nil)
 	droppedDesc     = prometheus.NewDesc("gpuhotplug_subscribers_dropped_total", "Subscribers that were dropped for falling behind.", nil, nil)
 	unwrittenDesc   = prometheus.NewDesc("gpuhotplug_chargeback_unwritten_records", "Chargeback records that could not be written yet.", nil, nil)
@@ -32,6 +34,8 @@ type Node struct {
 	Status      func(context.Context) (api.Status, error)
 	Subscribers func() (present int, dropped uint64)
 	Unwritten   func() int
+	// Activity reports whether a GPU has computed since a time. It must return even if the driver hangs.
+	Activity func(uuid string, since time.Time) (device.Activity, error)
 }
 
 type nodeCollector struct {
@@ -40,7 +44,7 @@ type nodeCollector struct {
 }
 
 func (*nodeCollector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{gpusDesc, componentDesc, waitingDesc, subscribersDesc, droppedDesc, unwrittenDesc} {
+	for _, desc := range []*prometheus.Desc{gpusDesc, componentDesc, waitingDesc, longestWaitDesc, subscribersDesc, droppedDesc, unwrittenDesc} {
 		out <- desc
 	}
 }
@@ -85,7 +89,13 @@ func (c *nodeCollector) checkComponents(ctx context.Context) (metrics []promethe
 		}
 		metrics = append(metrics, gauge(componentDesc, up, component.Name))
 	}
-	return append(metrics, gauge(waitingDesc, float64(len(status.Queue))))
+	var longest time.Duration
+	for _, waiter := range status.Queue {
+		if waiter.Reason != "" { // Without a reason, the request is still making its first attempt.
+			longest = max(longest, time.Since(waiter.Since))
+		}
+	}
+	return append(metrics, gauge(waitingDesc, float64(len(status.Queue))), gauge(longestWaitDesc, longest.Seconds()))
 }
 
 // cachedQuery shares one query among the scrapes that arrive while it runs, or within cacheTTL of its start.
