@@ -46,6 +46,7 @@ contents:
   - src: packaging/helm/gpuhotplug/files/rules.yaml
     dst: /usr/share/gpuhotplug/prometheus-rules.yaml
     file_info: {mode: 0644}
+  - {src: packaging/helm/gpuhotplug/files/dashboard.json, dst: /usr/share/gpuhotplug/grafana-dashboard.json, file_info: {mode: 0644}}
   - src: ${STAGE}/*.1.gz
     dst: /usr/share/man/man1/
     expand: true

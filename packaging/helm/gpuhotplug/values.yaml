@@ -102,3 +102,14 @@ prometheusRule:
   enabled: false
   # The labels by which your Prometheus selects rules.
   labels: {}
+
+# A ConfigMap with the Grafana dashboard, for the sidecar of Grafana's Helm chart to load. See docs/cost.md.
+grafanaDashboard:
+  enabled: false
+  # If empty, the release's namespace. Set it if the sidecar watches only Grafana's own namespace.
+  namespace: ""
+  # The labels by which the sidecar selects dashboards.
+  labels:
+    grafana_dashboard: "1"
+  # For example, the annotation that the sidecar takes a folder's name from.
+  annotations: {}

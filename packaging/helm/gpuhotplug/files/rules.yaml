@@ -55,6 +55,13 @@ groups:
         annotations:
           summary: "Calls of {{ $labels.method }} on {{ $labels.instance }} fail as {{ $labels.outcome }}"
           description: "See `journalctl -u gpuhotplugd | grep audit=true` on the node."
+      - alert: GPUHotplugRequestsWait
+        expr: gpuhotplug_waiting_requests > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests for GPUs on {{ $labels.instance }} have been waiting for 30 minutes without a break"
+          description: "Run `gpuhotplugctl status` on the node to see what they wait for."
       - alert: GPUHotplugChargebackUnwritten
         expr: gpuhotplug_chargeback_unwritten_records > 0
         for: 5m
