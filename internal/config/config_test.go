@@ -61,7 +61,7 @@ func TestEverySettingByFileAndByFlag(t *testing.T) {
 		Socket: "/s", StateDir: "/state", Kubeconfig: "/k", CRISocket: "/cri", KubeletDir: "/kubelet",
 		DockerSocket: "/docker", NVMLLibrary: "/nvml.so", DriverFiles: driverfiles.Compute | driverfiles.Video,
 		DriverCapabilities: driverfiles.Compute | driverfiles.Graphics,
-		LogLevel:           slog.LevelDebug, SlavePod: SlavePod{CPU: resource.MustParse("100m"), Memory: resource.MustParse("64Mi"), SchedulerName: "volcano", Image: "pause:3"},
+		LogLevel:           slog.LevelDebug, SlavePod: SlavePod{CPU: resource.MustParse("100m"), Memory: resource.MustParse("64Mi"), SchedulerName: "volcano", Image: "pause:3", Priority: PriorityFixed},
 		SelfService: selfServiceDefaults(), OnDemand: onDemandDefaults(),
 	}
 	const top = `socket = "unix:///s"
