@@ -11,10 +11,10 @@ import (
 // These scenarios install the chart on a node that has the package, in a cluster whose objects come from setup.
 
 // installChartBesideTheUnit installs the release until the scenario ends, after which the unit runs again.
-func (s *scene) installChartBesideTheUnit() {
+func (s *scene) installChartBesideTheUnit(values ...string) {
 	s.ImportImage()
 	s.Exec("kubectl", "label", "--overwrite", "node", s.Node.Name, testnode.GPUNodeLabel)
-	s.SetChart()
+	s.SetChart(values...)
 	s.Cleanup(func() {
 		s.Exec("helm", "uninstall", testnode.Release, "--namespace", testnode.SystemNamespace)
 		s.Exec("kubectl", "label", "node", s.Node.Name, "gpuhotplug.io/daemonset-")

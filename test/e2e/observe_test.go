@@ -26,10 +26,11 @@ func TestObserve(t *testing.T) {
 			eventsFollowAnAttachment,
 			failedAttachIsReportedInEventsAndTheJournal,
 			everyEndedAttachmentHasOneChargebackRecord,
+			dashboardAndAlertsFollowTheNode,
 			annotationIsAuditedAndCounted,
 			metricsAndSubscribersSurviveAMovedKubelet,
 		},
-		alone: []scenario{rebootEndsChargebackRecords},
+		alone: []scenario{journalHasTheGPUHoursByTeam, podLogHasTheGPUHoursByTeam, rebootEndsChargebackRecords},
 	}.run(t)
 }
 
