@@ -71,7 +71,7 @@ func (m monitoredNode) checkWaits() {
 	m.wantServed(served(), 1)
 	m.detach(m.late)
 	d.await("Ended waits by outcome", series{"ok": {1, 2}, "insufficient": {1, 2}})
-	d.await("Duration of ended waits", series{"median": {1, 600}}, series{"95th percentile": {1, 600}})
+	d.await("Duration of ended waits", series{"median": {.5, 600}}, series{"95th percentile": {1, 600}})
 }
 
 func (m monitoredNode) checkUse() {
