@@ -30,6 +30,7 @@ type Reserver interface {
 // Placeholders are the slave pods that stand for waiting requests in the scheduler's queue. See [reserve.Placeholders].
 type Placeholders interface {
 	List() []reserve.Slave
+	Names() []string
 	Sync(ctx context.Context, wanted func() ([]reserve.Claim, bool)) error
 	Keep(ctx context.Context, slaves []string, wanted []reserve.Claim) []string
 }

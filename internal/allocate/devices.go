@@ -16,8 +16,7 @@ import (
 // readDevices asks the kubelet which devices there are and which pods have them.
 func (a *Allocator) readDevices(ctx context.Context) (node snapshot, err error) {
 	if node.allocatable, err = a.allocatable(ctx); err == nil {
-		node.allocations, err = a.deps.Pool.Allocations(ctx)
-		node.allocations = a.withoutPlaceholders(node.allocations)
+		node.allocations, err = a.allocationsWithoutPlaceholders(ctx)
 	}
 	return node, err
 }

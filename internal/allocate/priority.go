@@ -65,15 +65,15 @@ func (a *Allocator) KeepForQueue(ctx context.Context, slaves []string) []string 
 	return a.deps.Placeholders.Keep(ctx, slaves, wantedPlaceholders(a.queue.list(), a.deps.Uptime()))
 }
 
-// withoutPlaceholders drops the allocations of placeholders, whose GPUs are free for the queue.
+// allocationsWithoutPlaceholders leaves out the placeholders, whose GPUs are free for the queue.
 // A slave pod that has only just become one is still its last attachment's.
-func (a *Allocator) withoutPlaceholders(allocations reserve.Allocations) reserve.Allocations {
-	placeholders, attached := a.deps.Placeholders.List(), a.deps.Ledger.View().Attachments.SlavePods()
-	return without(allocations, func(allocation reserve.Allocation) bool {
-		return slices.ContainsFunc(placeholders, func(s reserve.Slave) bool {
-			return s.Name == allocation.Slave() && s.IsLive() && !slices.Contains(attached, s.Name)
-		})
-	})
+func (a *Allocator) allocationsWithoutPlaceholders(ctx context.Context) (reserve.Allocations, error) {
+	before := a.deps.Placeholders.Names() // one can go, or come, during the call
+	allocations, err := a.deps.Pool.Allocations(ctx)
+	placeholders, attached := slices.Concat(before, a.deps.Placeholders.Names()), a.deps.Ledger.View().Attachments.SlavePods()
+	return without(allocations, func(b reserve.Allocation) bool {
+		return slices.Contains(placeholders, b.Slave()) && !slices.Contains(attached, b.Slave())
+	}), err
 }
 
 // runPlaceholders keeps the placeholders in step with the queue until ctx ends.

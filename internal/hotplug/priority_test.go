@@ -52,6 +52,14 @@ func TestPlaceholders(t *testing.T) {
 		s.wait(time.Millisecond)
 		s.expectPlaceholders(0, 0)
 	})
+	full(t, "do not keep a GPU from the next request while they are being deleted", func(t *testing.T, s scene) {
+		c := s.queueUp(t, "large", 2)
+		s.endJob("job1")
+		s.change(func() { s.kubeletLag = 20 * time.Millisecond })
+		c.cancel()
+		s.wait(time.Millisecond)
+		s.attach(s.c, 1, false)
+	})
 	full(t, "are no more than the node has GPUs", func(t *testing.T, s scene) {
 		for _, name := range []string{"a", "b", "c", "d", "e", "f"} {
 			s.queueUp(t, name, 1)

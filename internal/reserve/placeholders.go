@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -45,6 +46,8 @@ type Placeholders struct {
 
 	// lock is held from reading the cache until the cache shows the resulting writes.
 	lock async.Locks[struct{}]
+	// deleting has the placeholders that are being deleted, until the kubelet has dropped them too.
+	deleting atomic.Pointer[[]string]
 	// created is when the last placeholder was created. After a failure, the next is not created before retryAt.
 	created, retryAt time.Time
 	retries          wait.Backoff
@@ -61,6 +64,17 @@ func (p *Placeholders) List() (list []Slave) {
 		}
 	}
 	return list
+}
+
+// Names returns the slave pods whose GPUs count as free: the placeholders, and those that are on their way out.
+func (p *Placeholders) Names() (names []string) {
+	for _, s := range p.List() {
+		names = append(names, s.Name)
+	}
+	if deleting := p.deleting.Load(); deleting != nil {
+		names = append(names, *deleting...)
+	}
+	return names
 }
 
 // canServe reports whether a slave pod can be relabelled for a claim. The fields that it compares are immutable in a pod.
@@ -159,7 +173,7 @@ func (p *Placeholders) Keep(ctx context.Context, names []string, claims []Claim)
 // Reserve takes over placeholders, and creates slave pods for the wants that are left.
 func (p *Placeholders) Reserve(ctx context.Context, req Request) (Result, error) {
 	// If there are enough other GPUs, a gang gets one slave pod, for which the device plugin chooses linked GPUs.
-	if n := len(p.List()); n == 0 || req.Claim.Gang != "" && !req.Selective && len(req.Free) >= n+len(req.Wants) {
+	if n := len(p.Names()); n == 0 || req.Claim.Gang != "" && !req.Selective && len(req.Free) >= n+len(req.Wants) {
 		return p.DevicePlugin.Reserve(ctx, req)
 	}
 	result, free, err := p.take(ctx, req)
@@ -287,6 +301,8 @@ func (p *Placeholders) release(ctx context.Context, list []Slave) (err error) {
 		names = append(names, s.Name)
 	}
 	if len(names) > 0 {
+		p.deleting.Store(&names)
+		defer p.deleting.Store(nil)
 		_, err = p.Pool.Release(ctx, names)
 	}
 	return err

@@ -61,7 +61,6 @@ func (m monitoredNode) gpuHours(gpus float64) bounds {
 func (m monitoredNode) checkWaits() {
 	d := m.dashboard
 	m.wantError(m.Ctl("attach", m.late.Target(), count(2), "--wait=1s"), api.ErrInsufficient)
-	m.awaitPlaceholders(0)
 	last := m.attach(m.vision)[0]
 	served := m.background("attach", m.late.Target(), "--wait=10m")
 	d.await("Waiting requests", series{m.Node.Name: exactly(1)})

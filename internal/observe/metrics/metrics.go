@@ -5,6 +5,7 @@
 package metrics
 
 import (
+	"errors"
 	"sync"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 )
 
 // Metrics is safe for concurrent use. Counting never waits for a scrape or for I/O.
@@ -97,7 +99,11 @@ func (m *Metrics) Waited(source string, err error, waited time.Duration) {
 	m.waits.WithLabelValues(source, outcomeOf(err)).Observe(waited.Seconds())
 }
 
+// outcomeOf tells a full quota from the other refusals, which are faults of the node's setup.
 func outcomeOf(err error) string {
+	if _, exceeded := errors.AsType[*quota.Exceeded](err); exceeded {
+		return "over_quota"
+	}
 	if err != nil {
 		return string(api.AsError(err).Kind)
 	}

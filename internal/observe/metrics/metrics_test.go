@@ -14,6 +14,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 )
 
 func healthyNode() Node {
@@ -103,6 +104,7 @@ func TestOperationsAndRepairsAreCounted(t *testing.T) {
 	m := New(healthyNode())
 	m.Operation("attach", nil, time.Second)
 	m.Operation("attach", api.Errorf(api.ErrBusy, "held"), time.Second)
+	m.Operation("scale", fmt.Errorf("waited: %w", &quota.Exceeded{}), time.Second)
 	m.Operation("detach", errors.New("anything"), time.Second)
 	for _, reason := range []string{"GPUAttached", "GPURepaired", "GPURestored", "GPURepairFailed"} {
 		m.Event(api.Event{Type: api.EventNotice, Notice: &api.Notice{Reason: reason}})
@@ -110,7 +112,7 @@ func TestOperationsAndRepairsAreCounted(t *testing.T) {
 	wantSeries(t, m, `operations_total{method="attach",outcome="ok"} 1`, `operations_total{method="attach",outcome="busy"} 1`,
 		`operations_total{method="detach",outcome="internal"} 1`, `operation_duration_seconds_sum{method="attach"} 2`,
 		`repairs_total{outcome="ok"} 2`, `repairs_total{outcome="failed"} 1`, `notices_total{reason="GPUAttached"} 1`,
-		`notices_total{reason="GPUIdleButHeld"} 0`)
+		`notices_total{reason="GPUIdleButHeld"} 0`, `operations_total{method="scale",outcome="over_quota"} 1`)
 }
 
 func TestWaitsAreMeasuredWhileTheyLastAndWhenTheyEnd(t *testing.T) {
