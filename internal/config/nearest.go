@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 )
 
 // nearest names the setting or the table that was most likely meant by key, and says where in the file a setting goes.
@@ -11,7 +13,7 @@ func nearest(key string, settings []setting) string {
 	key = strings.ToLower(key)
 	// A correct name in the wrong table counts as an exact match.
 	cost := func(s setting) int {
-		return min(editDistance(key, s.key), editDistance(baseName(key), baseName(s.key)))
+		return min(advice.EditDistance(key, s.key), advice.EditDistance(baseName(key), baseName(s.key)))
 	}
 	best := slices.MinFunc(settings, func(a, b setting) int { return cost(a) - cost(b) })
 	var tables []string
@@ -20,7 +22,7 @@ func nearest(key string, settings []setting) string {
 			tables = append(tables, table)
 		}
 	}
-	if table, distance := NearestWord(key, tables); distance < cost(best) {
+	if table, distance := advice.NearestWord(key, tables); distance < cost(best) {
 		return fmt.Sprintf("the nearest valid table is [%s]", table)
 	}
 
@@ -34,29 +36,4 @@ func nearest(key string, settings []setting) string {
 	return lead + fmt.Sprintf("%q", best.key)
 }
 
-// NearestWord returns the first of the choices that is fewest edits away from word, and the number of edits.
-func NearestWord(word string, choices []string) (choice string, distance int) {
-	choice = slices.MinFunc(choices, func(a, b string) int { return editDistance(word, a) - editDistance(word, b) })
-	return choice, editDistance(word, choice)
-}
-
 func baseName(key string) string { return key[strings.LastIndexByte(key, '.')+1:] }
-
-// editDistance returns the Levenshtein distance.
-func editDistance(a, b string) int {
-	row := make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range len(a) {
-		diagonal := row[0]
-		row[0]++
-		for j := range len(b) {
-			if a[i] != b[j] {
-				diagonal++
-			}
-			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
-		}
-	}
-	return row[len(b)]
-}

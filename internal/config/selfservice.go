@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 const (
@@ -19,12 +20,6 @@ const (
 	namespaceCapKey = "self_service.max_gpus_per_namespace_per_node"
 
 	maxCap = 1024
-)
-
-// These bound every non-zero self-service duration, in the settings and in annotations.
-const (
-	ShortestTerm = time.Second
-	LongestTerm  = 365 * 24 * time.Hour
 )
 
 // SelfService says whose annotations are served, and within which limits.
@@ -108,7 +103,7 @@ func gpuCap(dst *int) setter {
 
 func duration(dst *time.Duration) setter {
 	return func(text string) (err error) {
-		if *dst, err = api.ParseDuration(text); err != nil || *dst != 0 && (*dst < ShortestTerm || *dst > LongestTerm) {
+		if *dst, err = api.ParseDuration(text); err != nil || *dst != 0 && (*dst < target.ShortestTerm || *dst > target.LongestTerm) {
 			return fmt.Errorf(`%.80q is not a duration from a second to a year: write it like "15m" or "48h"`, text)
 		}
 		return nil

@@ -132,7 +132,7 @@ func (r *Recorder) post(ctx context.Context, name string, timed timedEvent) erro
 	}
 	t, at := timed.Target, metav1.NewTime(timed.at)
 	event := corev1.Event{
-		ObjectMeta:     metav1.ObjectMeta{Name: name},
+		ObjectMeta:     metav1.ObjectMeta{Name: name, Annotations: timed.Request.Annotations()},
 		InvolvedObject: corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: t.Namespace, Name: t.Pod, UID: types.UID(t.PodUID)},
 		Type:           corev1.EventTypeNormal, Reason: timed.Reason, Message: timed.Message,
 		Source:         corev1.EventSource{Component: agent, Host: node},

@@ -11,6 +11,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
@@ -81,6 +82,20 @@ func TestAWarningIsRepeatedOnlyAfterAnotherEvent(t *testing.T) {
 	for i, want := range []target.Event{failed, attached, attached, failed} {
 		if e := <-posted; e.Reason != want.Reason {
 			t.Errorf("event %d is %s, want %s", i, e.Reason, want.Reason)
+		}
+	}
+}
+
+func TestTheSameWarningForAnotherRequestIsPostedWithItsAnnotations(t *testing.T) {
+	recorder, posted := newRecorder(t)
+	requests := []target.RequestInfo{{ID: "1", Kind: api.ErrDenied}, {ID: "1", ReplyID: "2", Kind: api.ErrDenied, Final: true, Reply: "{}"}}
+	for _, request := range requests {
+		recorder.Record(target.Event{Target: notebook, Reason: "GPURequestFailed", Warning: true, Request: request})
+	}
+	runRecorder(t, recorder)
+	for _, want := range requests {
+		if e := <-posted; target.RequestInfoFrom(e.Annotations) != want {
+			t.Errorf("got %v, want %+v", e.Annotations, want)
 		}
 	}
 }

@@ -11,16 +11,17 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
+	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 // requestOf returns what the manager would get for a pod, or a request for nothing and the reason why the pod is refused.
 func requestOf(pod *corev1.Pod, settings config.SelfService) (target.AnnotationRequest, string) {
-	req, refusal := parse(pod)
-	if overLimit := req.checkLimits(settings); overLimit != "" {
-		req, refusal = emptyRequest(req.target), overLimit
+	req, refusal := annotation.Parse(pod)
+	if overLimit := checkLimits(req, settings); overLimit != "" {
+		req, refusal = annotation.Empty(req.Target), overLimit
 	}
-	return req.withSettings(settings), refusal
+	return withSettings(req, settings), refusal
 }
 
 func TestAnnotationsBecomeARequest(t *testing.T) {
@@ -49,17 +50,17 @@ func TestBadAnnotationsAreRefusedWithTheReason(t *testing.T) {
 	for want, cases := range map[string][]string{
 		"is not a count":        {"gpus=", "gpus=two", "gpus=-1", "gpus=+1", "gpus=1.0", "gpus=1 1", "gpus=0x1", "gpus=٢", `gpus="1"`},
 		"limit of 2 for a pod":  {"gpus=3", "gpus=18446744073709551617"},
-		"too long or not":       {"gpus=" + strings.Repeat("1", 256<<10), "request-id=" + strings.Repeat("x", maxValue+1), "request-id=\x1b[2J", "ttl=\xff"},
+		"too long or not":       {"gpus=" + strings.Repeat("1", 256<<10), "request-id=" + strings.Repeat("x", annotation.MaxValue+1), "request-id=\x1b[2J", "ttl=\xff"},
 		"at most 24h":           {"ttl=24h1s", "ttl=0"},
-		"is not a duration":     {"ttl=8", "ttl=1mo", "ttl=-1h", "idle=1ns", "idle=2562047h"},
+		"is not a duration":     {"ttl=8", "ttl=1mo", "ttl=-1h", "wait=-1s", "wait=2y", "wait=soon", "idle=1ns", "idle=2562047h"},
 		"use unheld or compute": {"idle-policy=never"},
 		"choose one of main":    {"container=../b"},
 		"a static pod cannot":   {corev1.MirrorPodAnnotationKey + "=uid-b", corev1.MirrorPodAnnotationKey + "="},
 	} {
-		for _, annotation := range cases {
-			req, refusal := requestOf(newPod("ml/a", "gpus=1", annotation), settings())
+		for _, entry := range cases {
+			req, refusal := requestOf(newPod("ml/a", "gpus=1", entry), settings())
 			if !strings.Contains(refusal, want) || req.Count != 0 || req.Target.PodUID != "uid-a" {
-				t.Errorf("%.60q: got %+v and %q, want %q", annotation, req, refusal, want)
+				t.Errorf("%.60q: got %+v and %q, want %q", entry, req, refusal, want)
 			}
 		}
 	}
@@ -104,7 +105,7 @@ func FuzzNoAnnotationPassesALimit(f *testing.F) {
 		s := settings()
 		req, refusal := requestOf(newPod("ml/a", "gpus="+gpus, "ttl="+ttl, "idle="+idle, "request-id="+id), s)
 		lease := time.Duration(req.Terms.TTL)
-		if req.Count < 0 || req.Count > s.MaxPerPod || req.Count > 0 && (lease <= 0 || lease > s.MaxTTL) || len(req.RequestID) > maxValue {
+		if req.Count < 0 || req.Count > s.MaxPerPod || req.Count > 0 && (lease <= 0 || lease > s.MaxTTL) || len(req.RequestID) > annotation.MaxValue {
 			t.Errorf("got %+v", req)
 		}
 		if len(refusal) > maxMessage || strings.ContainsFunc(refusal, unicode.IsControl) {

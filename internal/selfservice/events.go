@@ -16,24 +16,33 @@ const (
 	podInterval       = 10 * time.Second
 	namespaceBurst    = 100
 	namespaceInterval = time.Second
+	// Replies have a limit of their own for each pod. A client waits for them, and takes a delay of some seconds for silence.
+	replyBurst    = 30
+	replyInterval = time.Second
 
 	// maxMessage is the longest message that the Events API accepts, in bytes.
 	maxMessage = 1024
 )
 
 // eventLimiter keeps a tenant from filling etcd and the journal, and from crowding out the Events of other tenants.
-type eventLimiter struct{ pod, namespace *rate.Limiter }
+type eventLimiter struct{ pod, replies, namespace *rate.Limiter }
 
 // newEventLimiter returns a pod's limiter. namespace is the limiter that the namespace's pods share, or nil for its first pod.
 func newEventLimiter(namespace *rate.Limiter) eventLimiter {
 	if namespace == nil {
 		namespace = rate.NewLimiter(rate.Every(namespaceInterval), namespaceBurst)
 	}
-	return eventLimiter{pod: rate.NewLimiter(rate.Every(podInterval), podBurst), namespace: namespace}
+	return eventLimiter{
+		pod: rate.NewLimiter(rate.Every(podInterval), podBurst), replies: rate.NewLimiter(rate.Every(replyInterval), replyBurst), namespace: namespace,
+	}
 }
 
-func (l eventLimiter) allow() bool {
-	return l.pod.Tokens() >= 1 && l.namespace.Allow() && l.pod.Allow()
+func (l eventLimiter) allow(e target.Event) bool {
+	own := l.pod
+	if e.Request.ReplyID != "" {
+		own = l.replies
+	}
+	return own.Tokens() >= 1 && l.namespace.Allow() && own.Allow()
 }
 
 // eventRecorder records Events without repeating them. Over the rate limit it defers the newest Event and drops
@@ -75,12 +84,13 @@ func (r *eventRecorder) reset() {
 }
 
 // warn records a warning once for as long as it applies. An empty message says that it no longer does.
-func (r *eventRecorder) warn(pod target.Target, reason, message string) {
-	if message == "" {
+func (r *eventRecorder) warn(e target.Event) {
+	if e.Message == "" {
 		r.reset()
 		return
 	}
-	r.recordOnce(message, target.Event{Target: pod, Warning: true, Reason: reason, Message: message})
+	e.Warning = true
+	r.recordOnce(e.Message, e)
 }
 
 func (r *eventRecorder) current() target.Event {
@@ -90,7 +100,7 @@ func (r *eventRecorder) current() target.Event {
 }
 
 func (r *eventRecorder) recordOrDefer(e target.Event) {
-	if r.limiter.allow() {
+	if r.limiter.allow(e) {
 		r.record(e)
 		return
 	}

@@ -4,6 +4,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
 )
 
 // Explain says why a pod does not have the GPUs that its annotations request. The result is empty if nothing is wrong.
@@ -29,9 +30,12 @@ func (s *Service) Explain(pod *corev1.Pod) (reasons []string) {
 	}
 	if w := s.workers[string(pod.UID)]; w != nil {
 		switch e := w.progress.current(); e.Reason {
-		case reasonRefused:
+		case annotation.ReasonRefused:
 			reasons = append(reasons, "its annotations are refused: "+e.Message)
-		case reasonWaiting, reasonFailed:
+		case annotation.ReasonWaiting, annotation.ReasonFailed:
+			if e.Request.Final {
+				return append(reasons, "its request has failed: "+e.Message)
+			}
 			reasons = append(reasons, "its annotations are not served yet: "+e.Message)
 		}
 	}

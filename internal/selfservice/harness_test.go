@@ -59,6 +59,7 @@ type harness struct {
 	annotated     []target.Target
 	attached      []api.Attachment
 	calls, events []string
+	recorded      []target.Event
 	// last is the most recent request.
 	last target.AnnotationRequest
 }
@@ -76,7 +77,7 @@ func simulateStart(t *testing.T, test func(*harness)) {
 	synctest.Test(t, func(t *testing.T) {
 		h := &harness{T: t}
 		h.service = New(config.NewLive(config.Config{SelfService: settings()}), nil, h, func(e target.Event) {
-			h.change(func() { h.events = append(h.events, e.Reason+" "+e.Message) })
+			h.change(func() { h.events, h.recorded = append(h.events, e.Reason+" "+e.Message), append(h.recorded, e) })
 		})
 		h.pods, h.namespaces = h.service.podsOfNode(t.Context()), h.service.selectedNamespaces(t.Context(), settings().NamespaceSelector)
 		go h.service.followSettings(t.Context())

@@ -10,10 +10,11 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
+	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
 )
 
 func TestAMistypedKeyGetsAHint(t *testing.T) {
-	for annotation, want := range map[string]string{
+	for entry, want := range map[string]string{
 		"gpu=1":                                 "rename it to gpuhotplug.io/gpus",
 		"GPUs=1":                                "rename it to gpuhotplug.io/gpus",
 		"idle_policy=compute":                   "rename it to gpuhotplug.io/idle-policy",
@@ -25,13 +26,13 @@ func TestAMistypedKeyGetsAHint(t *testing.T) {
 		"ttl=1h":                                "",
 		"example.com/gpuhotplug=":               "",
 	} {
-		if got := hint(newPod("ml/a", annotation)); !strings.Contains(got, want) || (got == "") != (want == "") {
-			t.Errorf("%s: got %q, want %q", annotation, got, want)
+		if got := annotation.Hint(newPod("ml/a", entry)); !strings.Contains(got, want) || (got == "") != (want == "") {
+			t.Errorf("%s: got %q, want %q", entry, got, want)
 		}
 	}
 	labelled := newPod("ml/a")
-	labelled.Labels = map[string]string{gpusKey: "1"}
-	if got := hint(labelled); !strings.Contains(got, "make it an annotation") {
+	labelled.Labels = map[string]string{annotation.GPUs: "1"}
+	if got := annotation.Hint(labelled); !strings.Contains(got, "make it an annotation") {
 		t.Errorf("a label: got %q", got)
 	}
 }

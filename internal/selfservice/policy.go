@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 )
@@ -32,15 +33,15 @@ func (n namespaceSelection) under(settings config.SelfService) namespaceSelectio
 // The caller holds s.mu.
 func (s *Service) applyPolicy(state desiredState) desiredState {
 	settings := s.settings()
-	if refusal := state.request.checkLimits(settings); refusal != "" && state.action == actionServe {
-		state.action, state.refusal = actionIgnore, refusal
+	if refusal := checkLimits(state.request, settings); refusal != "" && state.action == actionServe {
+		state.action, state.refusal, state.refusalKind = actionIgnore, refusal, api.ErrDenied
 	}
-	name, selected := state.request.target.Namespace, s.selected.under(settings)
+	name, selected := state.request.Target.Namespace, s.selected.under(settings)
 	listed := selected.watchErr == nil || selected.names != nil
 	switch {
 	case !state.hasRequest() || slices.Contains(settings.Namespaces, name):
 	case listed && !selected.names[name], name == kube.SlaveNamespace, name == kube.SystemNamespace:
-		state.action = actionCancel
+		state.action, state.refusalKind = actionCancel, api.ErrDenied
 		state.refusal = fmt.Sprintf("namespace %s may not ask for GPUs on this node: ask an administrator to allow it under [self_service]", name)
 	case selected.watchErr != nil && state.action == actionServe:
 		state.action = actionIgnore

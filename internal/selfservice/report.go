@@ -8,39 +8,37 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
-)
-
-// These are the reasons of the Events that this package records.
-const (
-	reasonRefused   = "GPURequestRefused"
-	reasonWaiting   = "GPURequestWaiting"
-	reasonFailed    = "GPURequestFailed"
-	reasonUnchanged = "GPURequestUnchanged"
-	reasonWarning   = "GPURequestWarning"
 )
 
 // minReportedWait is how long a wait must last to get an Event. An ordinary attach includes several shorter waits.
 const minReportedWait = time.Second
 
-// reportSuccess records only warnings, and the reason why a request changed nothing.
+// reportSuccess replies to a client that waits. Otherwise it records only warnings, and the reason why a request changed nothing.
 // The manager records its own Events for what it attaches, detaches and renews.
-func (w *worker) reportSuccess(ctx context.Context, req podRequest, result api.Result) {
+func (w *worker) reportSuccess(ctx context.Context, j job, result api.Result) {
 	w.progress.reset()
-	last := w.served
+	req, last := j.WithoutWait(), w.served.WithoutWait()
 	w.served = req
+	report := func(reason, message string) {
+		w.report(ctx, job{Request: req}, reason, target.Event{Warning: reason == annotation.ReasonWarning, Reason: reason, Message: message})
+	}
 	switch {
 	case len(result.Warnings) > 0:
 		var messages []string
 		for _, warning := range result.Warnings {
 			messages = append(messages, warning.Message)
 		}
-		w.report(req, reasonWarning, true, reasonWarning, strings.Join(messages, "; "))
-	case len(result.Attachments) > 0 || !req.wantsGPUs() || req == last:
-	case req.count.value == last.count.value && req.id == last.id:
-		w.report(req, reasonUnchanged, false, reasonUnchanged, "changes to the terms or the container take effect once "+requestIDKey+" changes")
+		report(annotation.ReasonWarning, strings.Join(messages, "; "))
+	case len(result.Attachments) > 0 || !req.WantsGPUs() || req == last || j.replyID != "":
+	case req.Count.Value == last.Count.Value && req.ID == last.ID:
+		report(annotation.ReasonUnchanged, "changes to the terms or the container take effect once "+annotation.RequestID+" changes")
 	case w.hasOnlyOperatorGPUs(ctx):
-		w.report(req, reasonUnchanged, false, reasonUnchanged, "the container has enough GPUs from an operator, and annotations do not change those")
+		report(annotation.ReasonUnchanged, "the container has enough GPUs from an operator, and annotations do not change those")
+	}
+	if j.replyID != "" {
+		w.replyServed(ctx, j, result)
 	}
 }
 
@@ -50,44 +48,59 @@ func (w *worker) hasOnlyOperatorGPUs(ctx context.Context) bool {
 }
 
 // reportFailure records an Event for the pod's owner, and returns when to try again.
-func (w *worker) reportFailure(req podRequest, err *api.Error) retryPolicy {
+func (w *worker) reportFailure(ctx context.Context, j job, err *api.Error) retryPolicy {
 	// Events are deduplicated by kind, because the message may name different processes or addresses each time.
 	topic := string(err.Kind)
+	report := func(warning bool, reason, message string) {
+		w.report(ctx, j, topic, target.Event{Warning: warning, Reason: reason, Message: message, Request: target.RequestInfo{Kind: err.Kind}})
+	}
 	switch state, _ := w.latest(); {
-	case err.Kind == api.ErrNotFound && req.wantsGPUs():
-		w.report(req, topic, false, reasonWaiting, fmt.Sprintf("waiting for container %s to run", req.target.Container))
+	case err.Kind == api.ErrNotFound && j.WantsGPUs():
+		report(false, annotation.ReasonWaiting, fmt.Sprintf("waiting for container %s to run", j.Target.Container))
 		if state.containerID == "" {
 			return retryOnStart
 		}
 		return retrySlow // the pod's status is out of date, as it is after a reboot
 	case len(err.Processes) > 0:
-		w.report(req, "held", true, reasonWaiting, describeHolders(err.Processes))
+		topic = "held"
+		report(true, annotation.ReasonWaiting, "waiting to take back a GPU until the processes that hold it have ended: "+nameHolders(err.Processes))
 		return retryFast
 	case err.Kind == api.ErrBusy || err.Kind == api.ErrUnavailable:
-		w.report(req, topic, true, reasonWaiting, "the request is retried every few seconds; "+err.Message)
+		report(true, annotation.ReasonWaiting, "the request is retried every few seconds; "+err.Message)
 		return retryFast
-	case (err.Kind == api.ErrInvalid || err.Kind == api.ErrUnsupported) && req.wantsGPUs():
-		w.report(req, topic, true, reasonRefused, err.Message)
+	case (err.Kind == api.ErrInvalid || err.Kind == api.ErrUnsupported) && j.WantsGPUs():
+		report(true, annotation.ReasonRefused, err.Message)
 		return retryOnStart
 	default: // this includes a request for more GPUs than the node has, because its device plugin may start late
-		w.report(req, topic, true, reasonFailed, "the request is retried at intervals of up to 5 minutes; "+err.Message)
+		report(true, annotation.ReasonFailed, "the request is retried at intervals of up to 5 minutes; "+err.Message)
 		return retrySlow
 	}
 }
 
-func (w *worker) report(req podRequest, topic string, warning bool, reason, message string) {
+// reportFinalFailure records the outcome of a job that fails at once.
+func (w *worker) reportFinalFailure(ctx context.Context, j job, err *api.Error) {
+	message := err.Message
+	if len(err.Processes) > 0 {
+		message = "a GPU is in use by " + nameHolders(err.Processes) + ": stop what holds it"
+	}
+	w.report(ctx, j, annotation.ReasonFailed, target.Event{
+		Warning: true, Reason: annotation.ReasonFailed, Message: message, Request: target.RequestInfo{Kind: err.Kind, Final: true},
+	})
+}
+
+func (w *worker) report(ctx context.Context, j job, topic string, e target.Event) {
 	if state, _ := w.latest(); state.action != actionForget {
-		w.progress.recordOnce(topic, target.Event{Target: req.target, Warning: warning, Reason: reason, Message: message})
+		w.progress.recordOnce(topic, w.about(ctx, j, e, annotation.Reply{Pending: !e.Request.Final}))
 	}
 }
 
-// describeHolders leaves out host PIDs and the advice about command-line flags, which are of no use to a tenant.
-func describeHolders(holders []api.Process) string {
+// nameHolders leaves out host PIDs and the advice about command-line flags, which are of no use to a tenant.
+func nameHolders(holders []api.Process) string {
 	var names []string
 	for _, h := range holders {
 		if name := fmt.Sprintf("PID %d (%s)", h.ContainerPID, h.Command); !slices.Contains(names, name) {
 			names = append(names, name)
 		}
 	}
-	return "waiting to take back a GPU until the processes that hold it have ended: " + strings.Join(names, ", ")
+	return strings.Join(names, ", ")
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
+	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -38,19 +39,39 @@ func newBackoffs() map[retryPolicy]wait.DelayFunc {
 	return map[retryPolicy]wait.DelayFunc{retryFast: upTo(maxFastRetry), retrySlow: upTo(maxSlowRetry)}
 }
 
-// serve retries a request until it succeeds or ctx ends.
-func (w *worker) serve(ctx context.Context, req podRequest) {
-	for backoffs := newBackoffs(); w.calls.Wait(ctx) == nil; {
-		result, err := w.attempt(ctx, req)
+// job is a request that a worker serves, and the ID with which the worker replies, if a client waits for the outcome.
+type job struct {
+	annotation.Request
+	replyID string
+}
+
+// failsAtOnce reports whether the first failure is the job's outcome.
+func (j job) failsAtOnce() bool { return j.Wait.IsSet() || j.replyID != "" && !j.WantsGPUs() }
+
+// serve retries a request until it succeeds or ctx ends. A request that limits its wait is not retried, except to return GPUs.
+func (w *worker) serve(ctx context.Context, j job) {
+	final := j.failsAtOnce()
+	for backoffs := newBackoffs(); w.calls.Wait(ctx) == nil; final = false {
+		result, err := w.attempt(ctx, j)
 		if ctx.Err() != nil {
 			return
 		}
 		if err == nil {
-			w.reportSuccess(ctx, req, result)
+			w.reportSuccess(ctx, j, result)
 			return
 		}
+		failure := api.AsError(err)
+		if final {
+			w.reportFinalFailure(ctx, j, failure)
+			if j.WantsGPUs() && len(failure.Processes) == 0 {
+				return
+			}
+			j.replyID = ""
+			async.Sleep(ctx, maxFastRetry) // a client that wants to keep the GPUs withdraws the request meanwhile
+			continue
+		}
 		var retry <-chan time.Time
-		if policy := w.reportFailure(req, api.AsError(err)); policy != retryOnStart {
+		if policy := w.reportFailure(ctx, j, failure); policy != retryOnStart {
 			retry = time.After(backoffs[policy]())
 		}
 		select {
@@ -63,15 +84,18 @@ func (w *worker) serve(ctx context.Context, req podRequest) {
 }
 
 // attempt submits a request once, and meanwhile reports in Events what the request is waiting for.
-func (w *worker) attempt(ctx context.Context, req podRequest) (result api.Result, err error) {
+func (w *worker) attempt(ctx context.Context, j job) (result api.Result, err error) {
 	ctx, reports := async.ListenForProgress(ctx)
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		result, err = w.submit(ctx, req)
+		result, err = w.submit(ctx, j.Request)
 	}()
-	var text string
+	text := "the node is working on the request"
 	var stillWaiting <-chan time.Time
+	if j.replyID != "" { // a client must be able to tell a slow node from a silent one
+		stillWaiting = time.After(minReportedWait)
+	}
 	for {
 		select {
 		case <-done:
@@ -79,15 +103,15 @@ func (w *worker) attempt(ctx context.Context, req podRequest) (result api.Result
 		case text = <-reports:
 			stillWaiting = time.After(minReportedWait)
 		case <-stillWaiting:
-			w.report(req, text, false, reasonWaiting, text)
+			w.report(ctx, j, text, target.Event{Reason: annotation.ReasonWaiting, Message: text})
 		}
 	}
 }
 
 // submit passes a request to the manager.
-func (w *worker) submit(ctx context.Context, req podRequest) (api.Result, error) {
+func (w *worker) submit(ctx context.Context, req annotation.Request) (api.Result, error) {
 	// Removing the annotation and adding it again makes a new request, however quickly that was done.
-	if _, removed := w.latest(); removed || !req.wantsGPUs() {
+	if _, removed := w.latest(); removed || !req.WantsGPUs() {
 		result, err := w.manager.ServeAnnotation(ctx, target.AnnotationRequest{Target: w.pod})
 		if ctx.Err() != nil || err != nil && !errors.Is(err, api.ErrBusy) {
 			return result, cmp.Or(err, ctx.Err())
@@ -95,15 +119,15 @@ func (w *worker) submit(ctx context.Context, req podRequest) (api.Result, error)
 		w.mu.Lock()
 		w.removed = false
 		w.mu.Unlock()
-		w.served = podRequest{}
-		if !req.wantsGPUs() {
+		w.served = annotation.Request{}
+		if !req.WantsGPUs() {
 			return result, err
 		}
 	}
 	if err := w.checkPodLimit(ctx, req); err != nil {
 		return api.Result{}, err
 	}
-	current := func() target.AnnotationRequest { return req.withSettings(w.settings()) }
+	current := func() target.AnnotationRequest { return withSettings(req, w.settings()) }
 	submitted := current()
 	submitted.Current = current
 	return w.manager.ServeAnnotation(ctx, submitted)
@@ -111,18 +135,22 @@ func (w *worker) submit(ctx context.Context, req podRequest) (api.Result, error)
 
 // checkPodLimit counts the GPUs that an operator attached to the pod's other containers, which the manager does not count.
 // GPUs that the annotation attached to other containers do not matter, because the manager detaches them first.
-func (w *worker) checkPodLimit(ctx context.Context, req podRequest) error {
+func (w *worker) checkPodLimit(ctx context.Context, req annotation.Request) error {
 	attachments, err := w.attachments(ctx)
 	var own, others int
 	for _, a := range attachments {
-		if a.Container == req.target.Container {
+		if a.Container == req.Target.Container {
 			own++
 		} else if a.Source != api.SourceAnnotation {
 			others++
 		}
 	}
-	if count, limit := req.count.value, w.settings().MaxPerPod; count > own && count+others > limit {
-		return api.Errorf(api.ErrBusy, "the pod's other containers have %d of the %d hot-plugged GPUs that this node allows a pod: ask for fewer", others, limit)
+	if count, limit := req.Count.Value, w.settings().MaxPerPod; count > own && count+others > limit {
+		kind := api.ErrBusy // which is retried
+		if req.Wait.IsSet() {
+			kind = api.ErrDenied
+		}
+		return api.Errorf(kind, "the pod's other containers have %d of the %d hot-plugged GPUs that this node allows a pod: ask for fewer", others, limit)
 	}
 	return err
 }

@@ -47,7 +47,7 @@ func (s *Service) podChanged(ctx context.Context, pod *corev1.Pod, gone bool) {
 	s.pods[string(pod.UID)] = state
 	if gone {
 		delete(s.pods, string(pod.UID))
-		state = endedState(state.request.target)
+		state = endedState(state.request.Target)
 	}
 	s.dispatch(ctx, state, false)
 }
@@ -123,9 +123,9 @@ func (s *Service) dispatch(ctx context.Context, state desiredState, preexisting 
 	if !s.On() { // the workers are about to stop, and must not refuse every pod first
 		return
 	}
-	if w := s.workers[state.request.target.PodUID]; w != nil {
+	if w := s.workers[state.request.Target.PodUID]; w != nil {
 		w.update(s.applyPolicy(state))
-	} else if state.hasRequest() || state.hint != "" {
+	} else if state.hasRequest() || state.hint != "" || state.replyID != "" {
 		s.startWorker(ctx, state, preexisting)
 	}
 }
@@ -147,7 +147,7 @@ func (s *Service) resync(ctx context.Context) {
 }
 
 func (s *Service) startWorker(ctx context.Context, state desiredState, preexisting bool) {
-	pod := state.request.target.WholePod()
+	pod := state.request.Target.WholePod()
 	w := newWorker(pod, s.manager, s.settings, s.record, s.eventLimiterFor(pod.Namespace))
 	if preexisting {
 		w.served = state.request

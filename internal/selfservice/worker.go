@@ -3,12 +3,14 @@ package selfservice
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
+	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -27,8 +29,10 @@ type worker struct {
 	calls    *rate.Limiter
 	// refusals and hints report on the current annotations. progress reports on the request that is being served, which may be older.
 	refusals, hints, progress *eventRecorder
+	// replies has the replies that report no problem.
+	replies *eventRecorder
 	// served is the last request that succeeded, or else the request that the pod had when the daemon started.
-	served podRequest
+	served annotation.Request
 
 	// updated signals a new desired state. retry signals that a failed request may succeed now, because the container
 	// has started or stopped, or the settings have changed. Each buffers one signal.
@@ -44,7 +48,8 @@ func newWorker(pod target.Target, manager Manager, settings func() config.SelfSe
 	return &worker{
 		pod: pod, manager: manager, settings: settings, calls: rate.NewLimiter(rate.Every(callInterval), callBurst),
 		refusals: &eventRecorder{record: record, limiter: limiter}, hints: &eventRecorder{record: record, limiter: limiter},
-		progress: &eventRecorder{record: record, limiter: limiter}, updated: make(chan struct{}, 1), retry: make(chan struct{}, 1),
+		progress: &eventRecorder{record: record, limiter: limiter}, replies: &eventRecorder{record: record, limiter: limiter},
+		updated: make(chan struct{}, 1), retry: make(chan struct{}, 1),
 	}
 }
 
@@ -77,11 +82,17 @@ func (w *worker) latest() (state desiredState, removed bool) {
 
 // run returns when ctx ends, or when the pod has ended and the manager has forgotten it.
 func (w *worker) run(ctx context.Context) {
-	var current podRequest
-	stop := func() {}
+	var (
+		current annotation.Request
+		// refused is the last request that was refused and limits its wait. A reload must not bring it back.
+		refused     annotation.Request
+		lastReplyID string
+	)
+	serving := &task{stop: func() {}}
 	defer w.refusals.reset()
 	defer w.hints.reset()
-	defer func() { stop() }()
+	defer w.replies.reset()
+	defer func() { serving.stop() }()
 	for {
 		select {
 		case <-ctx.Done():
@@ -89,34 +100,77 @@ func (w *worker) run(ctx context.Context) {
 		case <-w.updated:
 		}
 		state, removed := w.latest()
-		w.refusals.warn(w.pod, reasonRefused, state.refusal)
-		w.hints.warn(w.pod, reasonWarning, state.hint)
+		next := job{Request: state.request}
+		if state.replyID != lastReplyID {
+			next.replyID, lastReplyID = state.replyID, state.replyID
+		}
+		w.reportAnnotations(ctx, state, next.replyID != "")
+		if state.refusal != "" && next.Wait.IsSet() {
+			refused = next.Request
+		} else if next.Request != refused {
+			refused = annotation.Request{}
+		}
+		if next.Request == current.WithoutWait() && !serving.running.Load() { // removing the limit does not ask again
+			current = next.Request
+		}
+		// A client that asks to return GPUs needs an outcome of its own, even if an earlier request is already trying.
+		again := removed && state.hasRequest() || next.replyID != "" && !next.WantsGPUs() && serving.running.Load()
 		switch {
 		case state.action == actionForget:
-			stop()
-			w.serve(ctx, state.request)
+			serving.stop()
+			w.serve(ctx, next)
 			return
 		case removed && state.action != actionServe:
-			state.request = emptyRequest(w.pod)
-			fallthrough
-		case state.action == actionServe && (state.request != current || removed && state.hasRequest()):
-			stop()
-			current, stop = state.request, w.start(ctx, state.request)
-		case state.action == actionCancel && current.wantsGPUs(), current.checkLimits(w.settings()) != "": // a reload can lower a limit
-			stop()
-			current = podRequest{}
+			serving.stop()
+			current = annotation.Empty(w.pod)
+			serving = w.start(ctx, job{Request: current})
+		case state.action == actionServe && next.Request != refused && (next.Request != current || again):
+			serving.stop()
+			current, serving = next.Request, w.start(ctx, next)
+			continue
+		case state.action == actionCancel && current.WantsGPUs(), checkLimits(current, w.settings()) != "": // a reload can lower a limit
+			serving.stop()
+			current = annotation.Request{}
+		}
+		if next.replyID != "" && state.refusal == "" {
+			w.replyStatus(ctx, next, serving.running.Load())
 		}
 	}
 }
 
-// start serves a request in the background. stop cancels the request and waits for it, and may be called more than once.
-func (w *worker) start(ctx context.Context, req podRequest) (stop func()) {
+// reportAnnotations records what is wrong with the pod's annotations. A client that has just asked gets a refusal even if it is not new.
+func (w *worker) reportAnnotations(ctx context.Context, state desiredState, asked bool) {
+	if asked {
+		w.refusals.reset()
+	}
+	refusal := target.Event{Reason: annotation.ReasonRefused, Message: state.refusal, Request: target.RequestInfo{Kind: state.refusalKind, Final: true}}
+	if state.refusal != "" {
+		refusal = w.about(ctx, job{state.request, state.replyID}, refusal, annotation.Reply{})
+		refusal.Target, refusal.Request.ID = w.pod, state.requestID
+	}
+	w.refusals.warn(refusal)
+	w.hints.warn(target.Event{Target: w.pod, Reason: annotation.ReasonWarning, Message: state.hint})
+}
+
+// task is a job that is served in the background.
+type task struct {
+	// stop cancels the job and waits for it. It may be called more than once.
+	stop    func()
+	running atomic.Bool
+}
+
+func (w *worker) start(ctx context.Context, j job) *task {
 	ctx, cancel := context.WithCancel(ctx)
 	var serving sync.WaitGroup
-	serving.Go(func() { w.serve(ctx, req) })
-	return func() {
+	t := &task{stop: func() {
 		cancel()
 		serving.Wait()
 		w.progress.reset()
-	}
+	}}
+	t.running.Store(true)
+	serving.Go(func() {
+		defer t.running.Store(false)
+		w.serve(ctx, j)
+	})
+	return t
 }

@@ -6,6 +6,12 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 )
 
+// These bound every non-zero self-service duration, in the settings and in annotations.
+const (
+	ShortestTerm = time.Second
+	LongestTerm  = 365 * 24 * time.Hour
+)
+
 // Terms say who asked for a GPU and when it expires. With the zero value it never expires.
 // The ledger and slave pods store them as JSON.
 type Terms struct {

@@ -1,4 +1,4 @@
-package selfservice
+package annotation
 
 import (
 	"fmt"
@@ -9,7 +9,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/gpuhotplug/gpuhotplug/internal/config"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/ondemand/podapi"
 )
 
@@ -18,16 +18,16 @@ const keyPrefix = "gpuhotplug.io/"
 // ourKey also matches keys such as gpu-hotplug.io/gpus, gpuhotplug/gpus and gpuhotplug.io.gpus. Its group is the key's name.
 var ourKey = regexp.MustCompile(`^gpu[-_]?hot[-_]?plug(?:\.[a-z]+)?[/.]([^/]+)$`)
 
-// hint says which key of a pod was probably meant as a request, and has no effect. It reports one mistake at a time.
+// Hint says which key of a pod was probably meant as a request, and has no effect. It reports one mistake at a time.
 // The key stays ignored, because a later release may define it.
-func hint(pod *corev1.Pod) string {
-	keys := []string{gpusKey, containerKey, ttlKey, idleKey, idlePolicyKey, requestIDKey}
+func Hint(pod *corev1.Pod) string {
+	keys := append(RequestKeys(), ReplyID)
 	for _, key := range slices.Sorted(maps.Keys(pod.Annotations)) {
 		match := ourKey.FindStringSubmatch(strings.ToLower(key))
 		if match == nil || slices.Contains(keys, key) {
 			continue
 		}
-		meant, distance := config.NearestWord(keyPrefix+match[1], append(keys, podapi.Resource))
+		meant, distance := advice.NearestWord(keyPrefix+match[1], append(keys, podapi.Resource))
 		switch {
 		case meant == podapi.Resource && distance <= 2:
 			return fmt.Sprintf("the annotation %.80q has no effect: put %s under the container's resources.limits", key, meant)
