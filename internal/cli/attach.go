@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 )
 
 const (
@@ -41,7 +42,7 @@ func (a *app) attachCommand() *cobra.Command {
   gpuhotplugctl attach ml/trainer -c main --count 2 --gang
   gpuhotplugctl attach notebook --gpu 3 --dry-run
   gpuhotplugctl attach notebook --wait 10m --ttl 2h --idle 15m`,
-		Args: atMost(1),
+		Args: console.AtMost(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if len(args) == 0 {
 				return errors.New("name the pod to attach to")
@@ -60,17 +61,17 @@ func (a *app) attachCommand() *cobra.Command {
 			case req.GPUs == nil:
 				req.Count = &count
 			}
-			req.TTL, req.Idle = optionalDuration(cmd, "ttl"), optionalDuration(cmd, "idle")
+			req.TTL, req.Idle = console.OptionalDuration(cmd, "ttl"), console.OptionalDuration(cmd, "idle")
 			result, err := a.client().Attach(cmd.Context(), req)
 			if err != nil {
 				return err
 			}
 			a.printChange(result)
 			if req.DryRun {
-				a.notef(dryRunNote)
+				a.Notef(dryRunNote)
 				return nil
 			}
-			a.notef("note: a process that has already initialised CUDA must be restarted to see a new GPU")
+			a.Notef("note: a process that has already initialised CUDA must be restarted to see a new GPU")
 			return nil
 		},
 	}

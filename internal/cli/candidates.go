@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 	"github.com/gpuhotplug/gpuhotplug/internal/cli/render"
 )
 
@@ -63,7 +64,7 @@ func (l commandLine) allows(n int, namespace, pod string) bool {
 	if !qualified {
 		prefix, name = "", prefix
 	}
-	return name == pod && (prefix == namespace || (!qualified || isPodKind(prefix)) && cmp.Or(l.namespace(), "default") == namespace)
+	return name == pod && (prefix == namespace || (!qualified || console.IsPodKind(prefix)) && cmp.Or(l.namespace(), "default") == namespace)
 }
 
 func (l commandLine) pods() (choices []string) {

@@ -2,22 +2,17 @@ package cli
 
 import (
 	"context"
-	"regexp"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 )
 
 // completionTimeout keeps a stuck daemon from freezing the shell.
 const completionTimeout = 2 * time.Second
-
-// shellSafe matches the completions that are safe to return. Bash expands them, and tenants choose pod names.
-var shellSafe = regexp.MustCompile(`^[\w.,/:-]+(\t|$)`)
 
 // addCompletion derives completion from the word POD in a command's usage and from the names of its flags,
 // so a new command needs no completion code.
@@ -29,7 +24,7 @@ func (a *app) addCompletion(root *cobra.Command) {
 		"gpu":            a.completer(commandLine.gpus),
 		"id":             a.completer(commandLine.ids),
 		"idle-policy":    oneOf(string(api.IdleUnheld), string(api.IdleCompute)),
-		"output":         oneOf(outputFormats()...),
+		"output":         oneOf(console.Formats()...),
 	}
 	for _, cmd := range append([]*cobra.Command{root}, root.Commands()...) {
 		if cmd != root && cmd.ValidArgs == nil {
@@ -58,10 +53,6 @@ func (a *app) completer(complete func(commandLine) []string) cobra.CompletionFun
 	return func(cmd *cobra.Command, args []string, word string) ([]string, cobra.ShellCompDirective) {
 		ctx, cancel := context.WithTimeout(api.WithProgress(cmd.Context(), nil), completionTimeout)
 		defer cancel()
-		choices := slices.DeleteFunc(complete(commandLine{ctx, a.client(), cmd, args, word}), func(choice string) bool {
-			return !strings.HasPrefix(choice, word) || !shellSafe.MatchString(choice)
-		})
-		slices.Sort(choices)
-		return slices.Compact(choices), cobra.ShellCompDirectiveNoFileComp
+		return console.Completions(complete(commandLine{ctx, a.client(), cmd, args, word}), word)
 	}
 }

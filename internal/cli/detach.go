@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 )
 
 const detachHelp = `
@@ -28,21 +29,21 @@ func (a *app) detachCommand() *cobra.Command {
 		Example: `  gpuhotplugctl detach notebook
   gpuhotplugctl detach ml/trainer --gpu 0,3 --force
   gpuhotplugctl detach --all`,
-		Args: atMost(1),
+		Args: console.AtMost(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if err := a.setDetachTarget(cmd.Context(), &req, args); err != nil {
 				return err
 			}
-			req.Grace = optionalDuration(cmd, "grace")
+			req.Grace = console.OptionalDuration(cmd, "grace")
 			result, err := a.client().Detach(cmd.Context(), req)
 			if err != nil {
 				return err
 			}
 			a.printChange(result)
 			if len(result.Attachments) == 0 {
-				a.notef("No hot-plugged GPUs to detach.")
+				a.Notef("No hot-plugged GPUs to detach.")
 			} else if req.DryRun {
-				a.notef(dryRunNote)
+				a.Notef(dryRunNote)
 			}
 			return nil
 		},

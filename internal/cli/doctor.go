@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/advice"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 	"github.com/gpuhotplug/gpuhotplug/internal/cli/render"
 )
 
@@ -28,7 +29,7 @@ func (a *app) doctorCommand() *cobra.Command {
 			"doctor changes nothing. If the daemon does not respond, doctor runs the checks with `gpuhotplugd --doctor` instead.\n" +
 			"The exit status is 1 when a check fails, and 0 when there are only warnings.\n\n" + podHelp,
 		Example: "  gpuhotplugctl doctor\n  gpuhotplugctl doctor ml/notebook",
-		Args:    atMost(1),
+		Args:    console.AtMost(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if len(args) > 0 {
 				if req.Namespace, req.Pod, err = a.podArg(cmd.Context(), args[0], req.Namespace); err != nil {
@@ -43,7 +44,7 @@ func (a *app) doctorCommand() *cobra.Command {
 			}
 			a.printChecks(result)
 			if slices.ContainsFunc(result.Checks, func(c api.Check) bool { return c.Status == api.CheckFail }) {
-				a.exit = render.ExitStatus(api.ErrInternal)
+				a.Exit = render.ExitStatus(api.ErrInternal)
 			}
 			return nil
 		},
@@ -90,5 +91,5 @@ func (a *app) printChecks(result api.DoctorResult) {
 			rows = append(rows, []string{" ", " ", "-> " + c.Remedy})
 		}
 	}
-	a.print(result, rows, table{{fmt.Sprintf("%d ok, %d warn, %d fail", counts[api.CheckOK], counts[api.CheckWarn], counts[api.CheckFail])}})
+	a.Print(result, rows, table{{fmt.Sprintf("%d ok, %d warn, %d fail", counts[api.CheckOK], counts[api.CheckWarn], counts[api.CheckFail])}})
 }

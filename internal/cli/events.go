@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 	"github.com/gpuhotplug/gpuhotplug/internal/cli/render"
 )
 
@@ -21,7 +22,7 @@ func (a *app) eventsCommand() *cobra.Command {
 		Long: "Show the last 256 changes and notices since the daemon started. Each is one line, also with -o json.\n\n" +
 			"With --follow, the command prints every new event until it is interrupted. If the daemon stops, or drops the\n" +
 			"subscription because too many events are unread, the command reports that and exits with status 8.",
-		Args: atMost(0),
+		Args: console.AtMost(0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			ctx, cancel := context.WithCancel(cmd.Context())
 			defer cancel()
@@ -37,8 +38,8 @@ func (a *app) eventsCommand() *cobra.Command {
 			if follow {
 				return a.follow(events)
 			}
-			if len(events.Recent) == 0 && !a.isStructured() {
-				a.notef("No events since the daemon started.")
+			if len(events.Recent) == 0 && !a.IsStructured() {
+				a.Notef("No events since the daemon started.")
 			}
 			return nil
 		},
@@ -50,9 +51,9 @@ func (a *app) eventsCommand() *cobra.Command {
 
 func (a *app) follow(events *api.Subscription) error {
 	for {
-		if err := a.flush(); err != nil {
-			a.exit = render.ExitStatus(api.ErrInternal)
-			a.notef("error: %v", err)
+		if err := a.Flush(); err != nil {
+			a.Exit = render.ExitStatus(api.ErrInternal)
+			a.Notef("error: %v", err)
 			return nil
 		}
 		e, err := events.Next()
@@ -67,18 +68,18 @@ func (a *app) follow(events *api.Subscription) error {
 
 // failInStream prints an error like the events before it, under -o json or -o yaml.
 func (a *app) failInStream(err error) error {
-	if !a.isStructured() {
+	if !a.IsStructured() {
 		return err
 	}
 	failure := api.AsError(err)
-	a.printStreamValue(map[string]*api.Error{"error": failure})
-	a.exit = render.ExitStatus(failure.Kind)
+	a.PrintStreamValue(map[string]*api.Error{"error": failure})
+	a.Exit = render.ExitStatus(failure.Kind)
 	return nil
 }
 
 func (a *app) printEvent(e api.Event) {
-	if a.isStructured() {
-		a.printStreamValue(e)
+	if a.IsStructured() {
+		a.PrintStreamValue(e)
 		return
 	}
 	kind, about := string(e.Type), ""
@@ -94,5 +95,5 @@ func (a *app) printEvent(e api.Event) {
 			kind = "warning"
 		}
 	}
-	fmt.Fprintln(&a.out, render.Escape(fmt.Sprintf("%s  %4d  %-7s  %s", e.Time.Local().Format(time.RFC3339), e.Seq, kind, about)))
+	fmt.Fprintln(&a.Out, render.Escape(fmt.Sprintf("%s  %4d  %-7s  %s", e.Time.Local().Format(time.RFC3339), e.Seq, kind, about)))
 }

@@ -36,7 +36,7 @@ func addAllNamespaces(cmd *cobra.Command) {
 	cmd.Flags().BoolP(allNamespacesFlag, "A", false, "show all namespaces, which is the default")
 }
 
-// addLeaseFlags also adds --ttl and --idle, which the caller reads with optionalDuration.
+// addLeaseFlags also adds --ttl and --idle, which the caller reads with console.OptionalDuration.
 func addLeaseFlags(cmd *cobra.Command, wait *api.Duration, policy *api.IdlePolicy) {
 	flags := cmd.Flags()
 	flags.DurationVar((*time.Duration)(wait), "wait", 0, "wait in the queue for up to this long if too few GPUs are free")
@@ -49,17 +49,8 @@ func addGPUFilter(cmd *cobra.Command, gpus *[]string) {
 	cmd.Flags().StringArrayVar(gpus, "gpu", nil, "select only this `GPU`: a UUID, a UUID prefix, an index or a PCI bus ID; repeat the flag, or separate values with commas")
 }
 
-// addForceFlags also adds --grace, which the caller reads with optionalDuration.
+// addForceFlags also adds --grace, which the caller reads with console.OptionalDuration.
 func addForceFlags(cmd *cobra.Command, force *bool) {
 	cmd.Flags().BoolVar(force, "force", false, "kill the container's processes that hold the GPUs")
 	cmd.Flags().Duration("grace", 10*time.Second, "time between SIGTERM and SIGKILL, with --force")
-}
-
-// optionalDuration returns nil for a flag that was not given, so that an explicit 0 can be told apart.
-func optionalDuration(cmd *cobra.Command, name string) *api.Duration {
-	value, err := cmd.Flags().GetDuration(name)
-	if err != nil || !cmd.Flags().Changed(name) {
-		return nil
-	}
-	return new(api.Duration(value))
 }

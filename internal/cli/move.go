@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 )
 
 func (a *app) moveCommand() *cobra.Command {
@@ -21,7 +22,7 @@ func (a *app) moveCommand() *cobra.Command {
 			"Without --gpu, all of the first pod's hot-plugged GPUs are moved. Each GPU keeps its lease and its idle limit.\n\n" + podHelp,
 		Example: `  gpuhotplugctl move ml/alice ml/bob
   gpuhotplugctl move notebook trainer -c main --gpu 0 --force`,
-		Args: atMost(2),
+		Args: console.AtMost(2),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if len(args) < 2 {
 				return errors.New("name the pod that has the GPUs, and the pod to move them to")
@@ -36,7 +37,7 @@ func (a *app) moveCommand() *cobra.Command {
 			if req.GPUs, err = splitGPUs(req.GPUs); err != nil {
 				return err
 			}
-			req.Grace = optionalDuration(cmd, "grace")
+			req.Grace = console.OptionalDuration(cmd, "grace")
 			result, err := a.client().Move(cmd.Context(), req)
 			if err == nil {
 				a.printChange(result)

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 )
 
 const podHelp = "POD is NAME, NAMESPACE/NAME, or pod/NAME as in kubectl. If this node has pods in a namespace called pod,\n" +
@@ -26,7 +27,7 @@ func parsePod(ctx context.Context, client *api.Client, arg string) (podName, err
 	if name == "" || strings.Contains(name, "/") || (qualified && prefix == "") {
 		return podName{}, fmt.Errorf("%q is not a pod: write NAME or NAMESPACE/NAME", arg)
 	}
-	if isPodKind(prefix) {
+	if console.IsPodKind(prefix) {
 		isNamespace, err := hasPods(ctx, client, strings.ToLower(prefix))
 		if err != nil {
 			return podName{}, fmt.Errorf("cannot tell whether %q in %q is a namespace, so write the pod's name alone, with -n: %w", prefix, arg, err)
@@ -36,10 +37,6 @@ func parsePod(ctx context.Context, client *api.Client, arg string) (podName, err
 		}
 	}
 	return podName{prefix, name}, nil
-}
-
-func isPodKind(word string) bool {
-	return slices.Contains([]string{"pod", "pods", "po"}, strings.ToLower(word))
 }
 
 func hasPods(ctx context.Context, client *api.Client, namespace string) (bool, error) {
@@ -56,7 +53,7 @@ func hasPods(ctx context.Context, client *api.Client, namespace string) (bool, e
 
 // podArg returns the namespace and the name of a command's only POD. namespace is the value of -n.
 func (a *app) podArg(ctx context.Context, arg, namespace string) (string, string, error) {
-	if prefix, name, qualified := strings.Cut(arg, "/"); qualified && isPodKind(prefix) && namespace != "" && !strings.Contains(name, "/") {
+	if prefix, name, qualified := strings.Cut(arg, "/"); qualified && console.IsPodKind(prefix) && namespace != "" && !strings.Contains(name, "/") {
 		arg = name // -n gives the namespace, so the prefix can only be the resource type, as in kubectl.
 	}
 	pod, err := parsePod(ctx, a.client(), arg)

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 	"github.com/gpuhotplug/gpuhotplug/internal/cli/render"
 )
 
@@ -19,7 +20,7 @@ func (a *app) listCommand() *cobra.Command {
 		Use:   "list [POD]",
 		Short: "List hot-plugged GPUs",
 		Long:  "List this node's hot-plugged GPUs. Without a namespace, all namespaces are listed.\n\n" + podHelp,
-		Args:  atMost(1),
+		Args:  console.AtMost(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if all, _ := cmd.Flags().GetBool(allNamespacesFlag); all {
 				req.Namespace = "" // As in kubectl, -A wins over -n.
@@ -35,9 +36,9 @@ func (a *app) listCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			a.print(result, attachmentRows(result.Attachments, a.output == outputWide))
-			if len(result.Attachments) == 0 && !a.isStructured() {
-				a.notef("No hot-plugged GPUs.")
+			a.Print(result, attachmentRows(result.Attachments, a.Output == console.Wide))
+			if len(result.Attachments) == 0 && !a.IsStructured() {
+				a.Notef("No hot-plugged GPUs.")
 			}
 			return nil
 		},
@@ -51,7 +52,7 @@ func (a *app) gpusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "gpus",
 		Short: "Show every GPU of the node, and who has it",
-		Args:  atMost(0),
+		Args:  console.AtMost(0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			ctx, cancel := context.WithTimeout(cmd.Context(), queryTimeout)
 			defer cancel()
@@ -59,9 +60,9 @@ func (a *app) gpusCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			a.print(result, gpuRows(result.GPUs, a.output == outputWide))
+			a.Print(result, gpuRows(result.GPUs, a.Output == console.Wide))
 			if len(result.GPUs) == 0 {
-				a.notef("The driver reports no GPUs on this node.")
+				a.Notef("The driver reports no GPUs on this node.")
 			}
 			return nil
 		},
@@ -76,7 +77,7 @@ func (a *app) statusCommand() *cobra.Command {
 		Short: "Show whether the daemon can serve requests",
 		Long: "Show the state of the daemon and its dependencies, and the requests that are waiting for GPUs.\n" +
 			"The exit status is 0 when the daemon is ready, and 8 when it is not.",
-		Args: atMost(0),
+		Args: console.AtMost(0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			ctx, cancel := context.WithTimeout(cmd.Context(), queryTimeout)
 			defer cancel()
@@ -84,9 +85,9 @@ func (a *app) statusCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			a.print(status, summaryRows(status), componentRows(status.Components), queueRows(status.Queue))
+			a.Print(status, summaryRows(status), componentRows(status.Components), queueRows(status.Queue))
 			if !status.Ready {
-				a.exit = render.ExitStatus(api.ErrUnavailable)
+				a.Exit = render.ExitStatus(api.ErrUnavailable)
 			}
 			return nil
 		},

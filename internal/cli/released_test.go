@@ -14,7 +14,7 @@ import (
 func TestReleased(t *testing.T) {
 	t.Setenv("GPUHOTPLUG_SOCKET", "")
 	var facts []string
-	root := new(app).rootCommand()
+	root := Commands()
 	for _, cmd := range append(root.Commands(), root) {
 		facts = append(facts, cmd.CommandPath())
 		cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 )
 
 func (a *app) renewCommand() *cobra.Command {
@@ -16,7 +17,7 @@ func (a *app) renewCommand() *cobra.Command {
 		Short:   "Extend a pod's leases",
 		Long:    "Set a pod's leases to end D from now. A GPU that was attached without --ttl does not get a lease.\n\n" + podHelp,
 		Example: "  gpuhotplugctl renew notebook --ttl 2h",
-		Args:    atMost(1),
+		Args:    console.AtMost(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if len(args) == 0 || !cmd.Flags().Changed("ttl") {
 				return errors.New("name the pod, and give the new length of its leases with --ttl")

@@ -2,15 +2,12 @@ package cli
 
 import (
 	"cmp"
-	"errors"
-	"fmt"
 	"os"
-	"slices"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 )
 
 const rootHelp = `Give a running container GPUs, and take them back. Run it as root on the pod's node.
@@ -38,39 +35,18 @@ Characters that are not printable are escaped in every format.
   8  unavailable   the daemon or one of its dependencies cannot be reached, or the call was interrupted`
 
 // Commands returns the tree of commands, from which the reference is generated.
-func Commands() *cobra.Command { return new(app).rootCommand() }
+func Commands() *cobra.Command { return (&app{Console: console.New(nil, nil)}).rootCommand() }
 
 // rootCommand builds the commands. If a command returns an error without a kind, [Run] reports it as bad usage.
 func (a *app) rootCommand() *cobra.Command {
-	var showVersion bool
-	root := &cobra.Command{
-		Use:   "gpuhotplugctl",
-		Short: "Give a running container GPUs, and take them back",
-		Long:  rootHelp,
-		Args:  noSuchCommand,
-		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
-			a.showProgress(cmd)
-			return a.checkFlags(cmd)
-		},
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			switch {
-			case showVersion:
-				a.printVersion()
-				return nil
-			case a.isStructured():
-				return errors.New("name a command")
-			}
-			return cmd.Help()
-		},
-		SilenceErrors:              true,
-		SilenceUsage:               true,
-		SuggestionsMinimumDistance: 2,
+	root := a.RootCommand("gpuhotplugctl", "Give a running container GPUs, and take them back", rootHelp)
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		cmd.SetContext(api.WithProgress(cmd.Context(), a.ShowProgress(cmd.Flags().Changed("wait"))))
+		return a.CheckFlags(cmd.Flags())
 	}
-	root.Flags().BoolVar(&showVersion, "version", false, "without a command, print the version of gpuhotplugctl")
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.socket, "socket", cmp.Or(os.Getenv("GPUHOTPLUG_SOCKET"), api.DefaultSocket),
 		"`path` of the daemon's socket; also GPUHOTPLUG_SOCKET")
-	flags.StringVarP(&a.output, "output", "o", outputTable, "output `format`: table, wide, json or yaml")
 	root.AddCommand(
 		a.attachCommand(),
 		a.detachCommand(),
@@ -83,24 +59,10 @@ func (a *app) rootCommand() *cobra.Command {
 		a.doctorCommand(),
 		a.eventsCommand(),
 		a.setupCommand(),
-		a.versionCommand(),
-		a.completionCommand(),
+		a.VersionCommand("Print the version of gpuhotplugctl; status shows the daemon's version"),
+		a.CompletionCommand("gpuhotplugctl"),
 	)
-	normaliseValues(root)
+	console.NormaliseValues(root)
 	a.addCompletion(root)
 	return root
-}
-
-func (a *app) checkFlags(cmd *cobra.Command) error {
-	if !slices.Contains(outputFormats(), a.output) {
-		return fmt.Errorf("unknown output format %q: use table, wide, json or yaml", a.output)
-	}
-	// A script's unset variable must not select a default, which for a detach is every container.
-	var errs []error
-	cmd.Flags().Visit(func(flag *pflag.Flag) {
-		if flag.Value.String() == "" {
-			errs = append(errs, fmt.Errorf("--%s is empty: give it a value, or leave it out", flag.Name))
-		}
-	})
-	return errors.Join(errs...)
 }

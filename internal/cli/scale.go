@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 )
 
 func (a *app) scaleCommand() *cobra.Command {
@@ -18,7 +19,7 @@ func (a *app) scaleCommand() *cobra.Command {
 			"--ttl and --idle apply only to the GPUs that are added.\n\n" + podHelp,
 		Example: `  gpuhotplugctl scale notebook --count 2 --wait 10m
   gpuhotplugctl scale notebook --count 0 --force`,
-		Args: atMost(1),
+		Args: console.AtMost(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if len(args) == 0 || !cmd.Flags().Changed("count") {
 				return errors.New("name the pod, and give the number of GPUs with --count")
@@ -26,15 +27,15 @@ func (a *app) scaleCommand() *cobra.Command {
 			if req.Namespace, req.Pod, err = a.podArg(cmd.Context(), args[0], req.Namespace); err != nil {
 				return err
 			}
-			req.TTL, req.Idle, req.Grace = optionalDuration(cmd, "ttl"), optionalDuration(cmd, "idle"), optionalDuration(cmd, "grace")
+			req.TTL, req.Idle, req.Grace = console.OptionalDuration(cmd, "ttl"), console.OptionalDuration(cmd, "idle"), console.OptionalDuration(cmd, "grace")
 			result, err := a.client().Scale(cmd.Context(), req)
 			if err != nil {
 				return err
 			}
 			if a.printChange(result); len(result.Attachments) == 0 {
-				a.notef("Nothing to change: the container has %d.", *req.Count)
+				a.Notef("Nothing to change: the container has %d.", *req.Count)
 			} else if req.DryRun {
-				a.notef(dryRunNote)
+				a.Notef(dryRunNote)
 			}
 			return nil
 		},

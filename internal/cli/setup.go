@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 	"github.com/gpuhotplug/gpuhotplug/internal/discover"
 	"github.com/gpuhotplug/gpuhotplug/internal/setup"
 )
@@ -48,9 +49,9 @@ func (a *app) setupCommand() *cobra.Command {
   gpuhotplugctl setup --print >gpuhotplug.yaml
   gpuhotplugctl setup --prune
   gpuhotplugctl setup --uninstall --revoke`,
-		Args: atMost(0),
+		Args: console.AtMost(0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := f.check(cmd, a.output); err != nil {
+			if err := f.check(cmd, a.Output); err != nil {
 				return err
 			}
 			if cmd.Flags().Changed("priority") {
@@ -126,7 +127,7 @@ func (f setupFlags) checkValues(output string) error {
 		return errors.New("--join-timeout is negative: give a duration such as 24h, or 0")
 	case toStdout && f.uninstall:
 		return errors.New("--credential - cannot be used with --uninstall: name the file to remove")
-	case toStdout && output == outputJSON:
+	case toStdout && output == console.JSON:
 		return errors.New("--credential - prints only the credential, so it cannot be used with -o json")
 	}
 	return nil

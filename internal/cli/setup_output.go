@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 	"github.com/gpuhotplug/gpuhotplug/internal/setup"
 )
 
@@ -13,15 +14,15 @@ func (a *app) printSetup(result setup.Result, err error) error {
 		return err
 	}
 	if result.Credential == setup.Stdout {
-		a.out.Write(result.Kubeconfig)
-		a.printWarnings(result.Warnings)
+		a.Out.Write(result.Kubeconfig)
+		a.PrintWarnings(result.Warnings)
 		return nil
 	}
 	selfService := "not granted"
 	if result.SelfService {
 		selfService = "granted"
 	}
-	a.print(result, table{
+	a.Print(result, table{
 		{"Node:", result.Node},
 		{"Credential:", result.Credential},
 		{"API server:", result.Server},
@@ -29,11 +30,11 @@ func (a *app) printSetup(result setup.Result, err error) error {
 		{"Priority:", fmt.Sprint(result.Priority)},
 		{"Self-service:", selfService},
 	})
-	a.printWarnings(result.Warnings)
+	a.PrintWarnings(result.Warnings)
 	if result.Credential == setup.DefaultCredential {
-		a.notef("note: if the daemon is not running yet, start it with `systemctl enable --now gpuhotplugd`")
+		a.Notef("note: if the daemon is not running yet, start it with `systemctl enable --now gpuhotplugd`")
 	} else {
-		a.notef("note: the daemon on %s looks for this file at %s; keep it readable by root only", result.Node, setup.DefaultCredential)
+		a.Notef("note: the daemon on %s looks for this file at %s; keep it readable by root only", result.Node, setup.DefaultCredential)
 	}
 	return nil
 }
@@ -43,12 +44,12 @@ func (a *app) printManifests(opts setup.Options) error {
 	if err != nil {
 		return err
 	}
-	if a.output == outputJSON {
-		a.printValue(manifests)
+	if a.Output == console.JSON {
+		a.PrintValue(manifests)
 		return nil
 	}
 	text, err := manifests.YAML()
-	a.out.Write(text)
+	a.Out.Write(text)
 	return err
 }
 
@@ -60,9 +61,9 @@ func (a *app) printIdentities(identities []setup.Identity, err error) error {
 	for _, identity := range identities {
 		rows = append(rows, []string{identity.Node, identity.State, identity.ServiceAccount, identity.Created.Format(time.RFC3339)})
 	}
-	a.print(map[string][]setup.Identity{"identities": identities}, rows)
+	a.Print(map[string][]setup.Identity{"identities": identities}, rows)
 	if slices.ContainsFunc(identities, func(i setup.Identity) bool { return i.State == setup.StateGone }) {
-		a.notef("note: to remove the identities of the nodes that are gone, run this with --prune in place of --list")
+		a.Notef("note: to remove the identities of the nodes that are gone, run this with --prune in place of --list")
 	}
 	return nil
 }
@@ -78,10 +79,10 @@ func (a *app) printRemoval(removal setup.Removal, err error) error {
 	for _, what := range removal.Removed {
 		rows = append(rows, []string{"Removed:", what})
 	}
-	a.print(removal, rows)
+	a.Print(removal, rows)
 	if len(rows) == 0 {
-		a.notef("note: there was nothing to remove")
+		a.Notef("note: there was nothing to remove")
 	}
-	a.printWarnings(removal.Warnings)
+	a.PrintWarnings(removal.Warnings)
 	return nil
 }

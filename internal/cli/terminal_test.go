@@ -121,7 +121,7 @@ func TestTerminalShowsProgressOnOneLineAndErasesIt(t *testing.T) {
 	shown.await(t, `s] \x1b[2J\nlong`)
 	close(texts)
 
-	lines := strings.Split(wait(), eraseLine)
+	lines := strings.Split(wait(), "\r\x1b[K")
 	if last := lines[len(lines)-1]; !strings.HasPrefix(last, "note: ") {
 		t.Errorf("the line was not erased before the result: %q", last)
 	}

@@ -1,4 +1,4 @@
-package cli
+package console
 
 import (
 	"errors"
@@ -24,8 +24,8 @@ func (v normalisedValue) Set(text string) error {
 	return v.Value.Set(text)
 }
 
-// normaliseValues makes every duration, integer and --dry-run flag accept what people type, including flags that are added later.
-func normaliseValues(root *cobra.Command) {
+// NormaliseValues makes every duration, integer and --dry-run flag accept what people type, including flags that are added later.
+func NormaliseValues(root *cobra.Command) {
 	for _, cmd := range root.Commands() {
 		cmd.Flags().VisitAll(func(flag *pflag.Flag) {
 			switch kind := flag.Value.Type(); {
@@ -56,7 +56,7 @@ var leadingZeros = regexp.MustCompile(`^([+-]?)0+([0-9])`)
 // decimal keeps pflag from reading 010 as an octal number.
 func decimal(text string) (string, error) { return leadingZeros.ReplaceAllString(text, "$1$2"), nil }
 
-// dryRunMode accepts the values of kubectl's flag. There is only one kind of dry run, which asks the daemon.
+// dryRunMode accepts the values of kubectl's flag. There is only one kind of dry run.
 func dryRunMode(text string) (string, error) {
 	switch text {
 	case "client", "server":
@@ -65,4 +65,13 @@ func dryRunMode(text string) (string, error) {
 		return "false", nil
 	}
 	return text, nil
+}
+
+// OptionalDuration returns nil for a flag that was not given, so that an explicit 0 can be told apart.
+func OptionalDuration(cmd *cobra.Command, name string) *api.Duration {
+	value, err := cmd.Flags().GetDuration(name)
+	if err != nil || !cmd.Flags().Changed(name) {
+		return nil
+	}
+	return new(api.Duration(value))
 }

@@ -1,4 +1,4 @@
-package cli
+package console
 
 import (
 	"fmt"
@@ -6,9 +6,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/spf13/cobra"
-
-	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/cli/render"
 )
 
@@ -18,15 +15,17 @@ const (
 	eraseLine      = "\r\x1b[K"
 )
 
-// showProgress reports on stderr what the command is waiting for. If stderr is not a terminal, it does so only with --wait.
-func (a *app) showProgress(cmd *cobra.Command) {
+// ShowProgress returns a function that reports on stderr what the command is waiting for.
+// If stderr is not a terminal, the function prints whole lines, or is nil unless always is set.
+func (c *Console) ShowProgress(always bool) func(text string) {
 	switch {
-	case render.Columns(a.stderr) > 0:
-		a.waiting = &statusLine{terminal: a.stderr, since: time.Now()}
-		cmd.SetContext(api.WithProgress(cmd.Context(), a.waiting.set))
-	case cmd.Flags().Changed("wait"):
-		cmd.SetContext(api.WithProgress(cmd.Context(), func(text string) { _, _ = fmt.Fprintln(a.stderr, render.Escape(text)) }))
+	case render.Columns(c.stderr) > 0:
+		c.waiting = &statusLine{terminal: c.stderr, since: time.Now()}
+		return c.waiting.set
+	case always:
+		return func(text string) { _, _ = fmt.Fprintln(c.stderr, render.Escape(text)) }
 	}
+	return nil
 }
 
 // statusLine is a line of a terminal that is rewritten in place.
