@@ -16,6 +16,9 @@ linters:
           deny:
             - {pkg: github.com/gpuhotplug/gpuhotplug/internal/testenv, desc: it is for tests}
             - {pkg: github.com/gpuhotplug/gpuhotplug/test/, desc: it is for tests}
+        cli-runtime:
+          files: ["**/*.go", "!**/internal/kubectlgpu/*.go"]
+          deny: [{pkg: k8s.io/cli-runtime, desc: it is large; only the kubectl plugin may link it}]
         nvml:
           files: ["!$test", "!**/internal/nvidia/gpu/helper/*.go"]
           deny: [{pkg: github.com/NVIDIA/go-nvml, desc: only the helper process may load NVML; use internal/nvidia/gpu}]
@@ -32,7 +35,7 @@ linters:
           files: ["**/internal/**/*.go", "!**/internal/daemon/*.go", "!$test"]
           deny:
             - {pkg: github.com/gpuhotplug/gpuhotplug/internal/hotplug, desc: only daemon imports it}
-            - {pkg: github.com/gpuhotplug/gpuhotplug/internal/selfservice, desc: only daemon imports it}
+            - {pkg: github.com/gpuhotplug/gpuhotplug/internal/selfservice$, desc: only daemon imports it}
             - {pkg: github.com/gpuhotplug/gpuhotplug/internal/server, desc: only daemon imports it}
         core-order:
           files: ["**/internal/**/*.go", "!**/internal/{daemon,hotplug}/*.go", "!$test"]
@@ -57,6 +60,7 @@ linters:
           deny: [{pkg: github.com/gpuhotplug/gpuhotplug/internal/, desc: gpuhotplugctl asks the daemon}]
           allow:
             - github.com/gpuhotplug/gpuhotplug/internal/advice$
+            - github.com/gpuhotplug/gpuhotplug/internal/cli/console$
             - github.com/gpuhotplug/gpuhotplug/internal/cli/render$
             - github.com/gpuhotplug/gpuhotplug/internal/discover$
             - github.com/gpuhotplug/gpuhotplug/internal/observe/journal$

@@ -42,17 +42,27 @@ CHAOS_TIME ?= 2m
 FUZZ_TIME ?= 30s
 
 .NOTPARALLEL:
-.PHONY: build packages release image native-image image-programs image-tool push docs demo demo-shell
+.PHONY: build plugin krew packages release image native-image image-programs image-tool push docs demo demo-shell
 .PHONY: test test-nvidia test-kernels test-gpu build-test-gpu bench chaos fuzz lint node helm clean
 
 # Nearly all of the daemon's executable is resident. gRPC's tracing brings in text/template, which keeps the linker from
 # dropping any method: 5 MB. net/http's own HTTP/2 is a second copy, since client-go and gRPC bring theirs.
 # From Go 1.27 they do so only with http2legacy.
-build: $(SYSROOT)
+build: $(SYSROOT) $(if $(filter bin,$(BIN)),plugin)
 	CGO_ENABLED=1 go build -tags grpcnotrace,nethttpomithttp2,http2legacy -ldflags '$(LDFLAGS) -funcalign=16' -o $(BIN)/ ./cmd/gpuhotplugd
 	CGO_ENABLED=0 go build -ldflags '$(LDFLAGS)' -o $(BIN)/ ./cmd/gpuhotplugctl ./cmd/gpuhotplug-launcher ./cmd/gpu
 	internal/ondemand/libcuda/build $(BIN)/libcuda.so.1
 	$(if $(SYSROOT),packaging/check-glibc $(SYSROOT) $(BIN)/gpuhotplugd)
+
+# The kubectl plugin runs on users' machines, so the packages and the image leave it out. kubectl runs the link to complete a command line.
+plugin:
+	CGO_ENABLED=0 go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/kubectl-gpu
+	ln -sf kubectl-gpu bin/kubectl_complete-gpu
+
+# Every platform compiles client-go anew, so `make test` leaves this out.
+krew: export KREW_PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64 windows/arm64
+krew:
+	@packaging/krew '$(KREW_URL)' '$(LDFLAGS)'
 
 # Builds for another architecture, as in cross-arm64.
 cross-%:

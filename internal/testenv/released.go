@@ -9,7 +9,7 @@ import (
 
 const (
 	releasedFile  = "testdata/released.txt"
-	recordCommand = "RECORD_RELEASED=1 go test -run '^TestReleased$' ./api ./internal/cli ./internal/config ./internal/selfservice ./internal/server"
+	recordCommand = "RECORD_RELEASED=1 go test -run '^TestReleased$' ./api ./internal/cli ./internal/config ./internal/kubectlgpu ./internal/selfservice ./internal/server"
 )
 
 // Released compares facts about a public interface, one on each line, with the facts that the package has

@@ -1,2 +1,2 @@
-// Package render has what gpuhotplugctl and gpu print alike: tables, JSON, escaped text and exit statuses.
+// Package render has what gpuhotplugctl, kubectl-gpu and gpu print alike: tables, JSON, escaped text and exit statuses.
 package render

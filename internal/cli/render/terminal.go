@@ -32,7 +32,7 @@ func coloured(word string) string {
 	switch word {
 	case "ok", "yes", "attached", "free":
 		colour = green
-	case "warn", "reserving", "granting", "waiting-for-container", "waiting-for-gpu", "revoking", "releasing":
+	case "warn", "waiting", "reserving", "granting", "waiting-for-container", "waiting-for-gpu", "revoking", "releasing":
 		colour = yellow
 	case "fail", "no", "unavailable":
 		colour = red
