@@ -34,6 +34,12 @@ func TestSelfService(t *testing.T) {
 			reloadRejectsABadFileAndNamesRestartKeys,
 			serviceRequestsAGPUForItsUser,
 			notebooksAndJobsTakeTurns,
+			pluginAttachesRenewsAndDetaches,
+			pluginReturnsRefusalsAndLeavesNoRequest,
+			pluginWaitsAndIsInterrupted,
+			pluginStopsAtAQuota,
+			pluginExplainsAnEndedLease,
+			pluginGivesUpOnASilentNode,
 		},
 		alone: []scenario{annotationIsServedAgainAfterAReboot},
 	}.run(t)
