@@ -109,7 +109,7 @@ func (x *exchange) attach(ctx context.Context, count int, terms request) (_ api.
 		return api.Result{}, original.with(annotation.Wait, ""), err // the node has not seen a new request
 	case errors.Is(err, errInterrupted):
 		err = api.Errorf(api.ErrUnavailable, "the request was withdrawn")
-	case errors.Is(err, api.ErrInsufficient) && terms[annotation.Wait] == "0s":
+	case errors.Is(err, api.ErrInsufficient) && terms[annotation.Wait] == "0s" && !strings.Contains(err.Error(), "--wait"):
 		err = fmt.Errorf("%w; --wait queues for GPUs that are in use", err)
 	}
 	if !outcome.Final && len(before.annotated()) > 0 { // a lease may have ended during the wait

@@ -24,7 +24,7 @@ import (
 const pageSize = 500
 
 var errNoCRD = api.Errorf(api.ErrUnsupported, "the cluster does not have the CRD %s: ask an administrator to run `gpuhotplugctl setup` again, "+
-	"or to upgrade the Helm chart; attach, detach, renew and explain work without it", gpuattachment.CRD)
+	"or to upgrade the Helm chart", gpuattachment.CRD)
 
 // cluster is a client of the API server.
 type cluster struct {
@@ -124,7 +124,9 @@ func each[T any](ctx context.Context, c *cluster, from collection, only selector
 			Metadata metav1.ListMeta `json:"metadata"`
 			Items    []T             `json:"items"`
 		}
-		if err := decode(request.Do(ctx), &page); err != nil {
+		if err := decode(request.Do(ctx), &page); apierrors.IsForbidden(err) && from.resource == gpuattachment.Resource && c.lacksCRD(ctx) {
+			return errNoCRD
+		} else if err != nil {
 			return from.failure("list", err)
 		}
 		for i := range page.Items {
@@ -134,6 +136,11 @@ func each[T any](ctx context.Context, c *cluster, from collection, only selector
 			return nil
 		}
 	}
+}
+
+// lacksCRD asks discovery, which every user may read. A request for a resource that does not exist is forbidden before it is not found.
+func (c *cluster) lacksCRD(ctx context.Context) bool {
+	return apierrors.IsNotFound(c.client.Get().AbsPath("apis", gpuattachment.Group, gpuattachment.Version).Do(ctx).Error())
 }
 
 func list[T any](ctx context.Context, c *cluster, from collection, only selector) (items []T, err error) {

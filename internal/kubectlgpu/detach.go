@@ -65,6 +65,9 @@ func (a *app) detachCommand() *cobra.Command {
 				if err := x.end(ctx, leave); err != nil {
 					return err
 				}
+				if _, asked := pod.Annotations[annotation.GPUs]; !asked {
+					return a.nothingToDetach(pod, outcome.Attachments)
+				}
 				a.Notef("The pod's request was removed.")
 				a.printNothingDetached(pod, outcome.Attachments)
 				return nil

@@ -75,8 +75,10 @@ func (f facts) diagnose() []finding {
 	case refusal != "" || waits > 0:
 	case missing > 0 && len(history) == 0 && len(f.notRunning(asked)) == 0:
 		findings = append(findings, f.unanswered(asked, has)...)
-	case missing <= 0:
-		findings = append(findings, f.notAsked()...)
+	case missing <= 0 && len(f.onDemand()) > 0:
+		findings = append(findings, f.onDemand()...)
+	case missing <= 0 && len(history) == 0:
+		findings = append(findings, found("not-asked", f.attachAdvice(), "The pod does not ask for a GPU.")...)
 	}
 	return findings
 }
@@ -221,14 +223,14 @@ func (f facts) unanswered(asked annotation.Request, has int) []finding {
 		"or the request ended so long ago that its Events have expired.", countOf(int64(asked.Count.Value)), has, f.pod.Spec.NodeName)
 }
 
-func (f facts) notAsked() []finding {
+func (f facts) onDemand() []finding {
 	for _, c := range f.containers() {
 		if amount(c.Resources.Limits, podapi.Resource) > 0 {
 			return found("on-demand", "run a CUDA program in it, or `gpu attach` to keep a GPU; `gpu status` there says more",
 				"Container %s has on-demand GPUs: it gets one at its first CUDA call, and returns it once it is unused.", c.Name)
 		}
 	}
-	return found("not-asked", f.attachAdvice(), "The pod does not ask for a GPU.")
+	return nil
 }
 
 func countOf(gpus int64) string {

@@ -56,7 +56,7 @@ func explainCases() map[string]facts {
 		"mistyped not-asked":            with("gpu=1"),
 		"refused # a bad value":         with("gpus=two"),
 		"refused # by the node":         with("gpus=3", events("GPURequestRefused", "GPUStatus")),
-		"failed not-asked":              with("", events("GPURequestFailed/1")),
+		"failed # and withdrawn":        with("", events("GPURequestFailed/1")),
 		"failed":                        with("gpus=1 request-id=1", events("GPURequestFailed/1")),
 		"no-answer # an old failure":    with("gpus=1 request-id=2", events("GPURequestFailed/1")),
 		"unknown":                       with("gpus=1", func(f *facts) { f.hasEvents = false }),

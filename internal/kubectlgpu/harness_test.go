@@ -19,6 +19,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
 	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
@@ -99,6 +100,7 @@ func (w *world) ServeHTTP(out http.ResponseWriter, r *http.Request) {
 		w.patch(out, r)
 	case resource == "pods" && name == w.pod.Name:
 		_ = json.NewEncoder(out).Encode(w.pod)
+	case resource == gpuattachment.Version && exists:
 	case name != "" || !exists:
 		refuse(out, http.StatusNotFound, metav1.StatusReasonNotFound)
 	default:

@@ -65,5 +65,5 @@ func loss(events []corev1.Event, again string) []finding {
 			return found("reclaimed", again+" with --wait", "The pod's GPU went to another pod: %s", e.Message)
 		}
 	}
-	return found("detached", again+" if you need another", "The pod's last GPU was detached: %s", events[len(events)-1].Message)
+	return found("detached", again+" if you need another", "The pod has lost a GPU: %s", events[len(events)-1].Message)
 }

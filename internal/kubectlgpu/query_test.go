@@ -41,6 +41,8 @@ func TestListEscapesTextAndMatchesAPodByItsUID(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 	w.forbidden = []string{"GET gpuattachments"}
+	w.want(6, "list -A", "does not have the CRD")
+	w.lists[gpuattachment.Version] = nil // as discovery answers
 	w.want(7, "list -A", "list gpuattachments in the whole cluster")
 }
 

@@ -16,33 +16,35 @@ const (
 	podInterval       = 10 * time.Second
 	namespaceBurst    = 100
 	namespaceInterval = time.Second
-	// Replies have a limit of their own for each pod. A client waits for them, and takes a delay of some seconds for silence.
-	replyBurst    = 30
-	replyInterval = time.Second
+	// Replies have limits of their own, because a client waits for them, and takes a delay of some seconds for silence.
+	replyBurst             = 30
+	replyInterval          = time.Second
+	namespaceReplyBurst    = 200
+	namespaceReplyInterval = 200 * time.Millisecond
 
 	// maxMessage is the longest message that the Events API accepts, in bytes.
 	maxMessage = 1024
 )
 
 // eventLimiter keeps a tenant from filling etcd and the journal, and from crowding out the Events of other tenants.
-type eventLimiter struct{ pod, replies, namespace *rate.Limiter }
+type eventLimiter struct{ pod, namespace limiters }
 
-// newEventLimiter returns a pod's limiter. namespace is the limiter that the namespace's pods share, or nil for its first pod.
-func newEventLimiter(namespace *rate.Limiter) eventLimiter {
-	if namespace == nil {
-		namespace = rate.NewLimiter(rate.Every(namespaceInterval), namespaceBurst)
+type limiters struct{ events, replies *rate.Limiter }
+
+// newEventLimiter returns a pod's limiter. namespace is what the namespace's pods share, and is zero for its first pod.
+func newEventLimiter(namespace limiters) eventLimiter {
+	if namespace == (limiters{}) {
+		namespace = limiters{rate.NewLimiter(rate.Every(namespaceInterval), namespaceBurst), rate.NewLimiter(rate.Every(namespaceReplyInterval), namespaceReplyBurst)}
 	}
-	return eventLimiter{
-		pod: rate.NewLimiter(rate.Every(podInterval), podBurst), replies: rate.NewLimiter(rate.Every(replyInterval), replyBurst), namespace: namespace,
-	}
+	return eventLimiter{limiters{rate.NewLimiter(rate.Every(podInterval), podBurst), rate.NewLimiter(rate.Every(replyInterval), replyBurst)}, namespace}
 }
 
 func (l eventLimiter) allow(e target.Event) bool {
-	own := l.pod
+	pod, namespace := l.pod.events, l.namespace.events
 	if e.Request.ReplyID != "" {
-		own = l.replies
+		pod, namespace = l.pod.replies, l.namespace.replies
 	}
-	return own.Tokens() >= 1 && l.namespace.Allow() && own.Allow()
+	return pod.Tokens() >= 1 && namespace.Allow() && pod.Allow()
 }
 
 // eventRecorder records Events without repeating them. Over the rate limit it defers the newest Event and drops

@@ -37,6 +37,10 @@ func (w *worker) replyServed(ctx context.Context, j job, result api.Result) {
 			"this request has ended before, and the container has %d of its %d GPUs: change %s to ask again", has, j.Count.Value, annotation.RequestID)})
 		return
 	}
+	if !j.WantsGPUs() && len(result.Attachments) == 0 {
+		w.replyStatus(ctx, j, false)
+		return
+	}
 	w.reply(ctx, j, annotation.ReasonServed, annotation.Reply{Result: result})
 }
 

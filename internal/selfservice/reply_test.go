@@ -59,6 +59,19 @@ func TestARequestWithAWaitFailsOnceWithItsKind(t *testing.T) {
 	}
 }
 
+func TestARequestWithAWaitInAManifestBeginsWhenTheContainerRuns(t *testing.T) {
+	simulate(t, func(h *harness) {
+		pending := newPod("ml/a", "gpus=1", "wait=0")
+		pending.Status.ContainerStatuses = nil
+		h.put(pending)
+		time.Sleep(time.Hour)
+		h.wantCalls()
+		h.wantEvents("waiting for container main to run")
+		h.put(newPod("ml/a", "gpus=1", "wait=0"))
+		h.wantCalls("uid-a=1")
+	})
+}
+
 func TestARefusedRequestWithAWaitIsNotServedAfterAReload(t *testing.T) {
 	simulate(t, func(h *harness) {
 		h.put(newPod("ml/a", "gpus=3", "wait=0"))

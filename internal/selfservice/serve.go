@@ -51,6 +51,9 @@ func (j job) failsAtOnce() bool { return j.Wait.IsSet() || j.replyID != "" && !j
 // serve retries a request until it succeeds or ctx ends. A request that limits its wait is not retried, except to return GPUs.
 func (w *worker) serve(ctx context.Context, j job) {
 	final := j.failsAtOnce()
+	if j.Wait.IsSet() && j.replyID == "" {
+		w.awaitContainer(ctx, j)
+	}
 	for backoffs := newBackoffs(); w.calls.Wait(ctx) == nil; final = false {
 		result, err := w.attempt(ctx, j)
 		if ctx.Err() != nil {
@@ -79,6 +82,17 @@ func (w *worker) serve(ctx context.Context, j job) {
 		case <-retry:
 		case <-w.retry:
 			backoffs = newBackoffs()
+		}
+	}
+}
+
+// awaitContainer keeps a request in a pod's manifest from using up its only attempt before the container has started.
+func (w *worker) awaitContainer(ctx context.Context, j job) {
+	for state, _ := w.latest(); state.containerID == "" && ctx.Err() == nil; state, _ = w.latest() {
+		w.reportFailure(ctx, j, &api.Error{Kind: api.ErrNotFound})
+		select {
+		case <-ctx.Done():
+		case <-w.retry:
 		}
 	}
 }

@@ -166,5 +166,5 @@ func (s *Service) eventLimiterFor(namespace string) eventLimiter {
 			return newEventLimiter(w.progress.limiter.namespace)
 		}
 	}
-	return newEventLimiter(nil)
+	return newEventLimiter(limiters{})
 }

@@ -9,7 +9,7 @@ const (
 	ReasonFailed    = "GPURequestFailed"
 	ReasonUnchanged = "GPURequestUnchanged"
 	ReasonWarning   = "GPURequestWarning"
-	// ReasonServed and ReasonStatus are recorded only for a [ReplyID]. ReasonStatus says that the ID came without a new request.
+	// ReasonServed and ReasonStatus are recorded only for a [ReplyID]. ReasonStatus says that the ID came without a request that changes anything.
 	ReasonServed = "GPURequestServed"
 	ReasonStatus = "GPUStatus"
 )
