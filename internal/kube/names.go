@@ -33,6 +33,8 @@ const (
 
 	// NodeKey is the annotation of a slave pod that names its node, and the label that selects a node's slave pods.
 	NodeKey = "gpuhotplug.io/node"
+	// PlaceholderKey is the annotation of a slave pod that holds or awaits a GPU for a waiting request.
+	PlaceholderKey = "gpuhotplug.io/placeholder"
 	// SlaveContainer is the name of a slave pod's container.
 	SlaveContainer = "reservation"
 )

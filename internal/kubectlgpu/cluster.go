@@ -59,14 +59,13 @@ func (a *app) connect() (*cluster, error) {
 type collection struct{ resource, namespace string }
 
 func (c collection) on(request *rest.Request) *rest.Request {
-	path := []string{"api", "v1"}
-	if c.resource == gpuattachment.Resource {
-		path = []string{"apis", gpuattachment.Group, gpuattachment.Version}
+	switch {
+	case c.resource == gpuattachment.Resource:
+		return request.AbsPath(gpuattachment.Path(c.namespace))
+	case c.namespace == "":
+		return request.AbsPath("api", "v1", c.resource)
 	}
-	if c.namespace != "" {
-		path = append(path, "namespaces", c.namespace)
-	}
-	return request.AbsPath(append(path, c.resource)...)
+	return request.AbsPath("api", "v1", "namespaces", c.namespace, c.resource)
 }
 
 // failure gives an error of the API server its kind, and names the permission if that is what is missing.

@@ -19,8 +19,6 @@ const (
 	wholeGPU     = vendorPrefix + "gpu"
 	// modelLabel is set by NVIDIA's GPU feature discovery.
 	modelLabel = vendorPrefix + "gpu.product"
-	// placeholderKey marks a slave pod that holds or awaits a GPU for a waiting request.
-	placeholderKey = "gpuhotplug.io/placeholder"
 )
 
 // nodeUsage is one GPU resource of one node, as the scheduler counts it.
@@ -82,12 +80,11 @@ func (u clusterUsage) addPod(pod *corev1.Pod) {
 	}
 	requests := resourcehelper.PodRequests(pod, resourcehelper.PodResourcesOptions{})
 	rows[0].OnDemand.Used += amount(requests, podapi.Resource)
-	_, placeholder := pod.Annotations[placeholderKey]
 	for i := range rows {
 		switch row, n := &rows[i], amount(requests, rows[i].Resource); {
 		case pod.Namespace != kube.SlaveNamespace:
 			row.Pods += n
-		case placeholder:
+		case pod.Annotations[kube.PlaceholderKey] != "":
 			row.Held += n
 		default:
 			row.HotPlugged += n

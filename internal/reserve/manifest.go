@@ -26,7 +26,7 @@ const (
 	gangKey      = "gpuhotplug.io/gang"
 	termsKey     = "gpuhotplug.io/terms"
 	// placeholderKey marks a slave pod that has no target yet, and reservedKey says when such a pod last got one.
-	placeholderKey = "gpuhotplug.io/placeholder"
+	placeholderKey = kube.PlaceholderKey
 	reservedKey    = "gpuhotplug.io/reserved-at"
 	// settingsKey has the [Options.Settings] that the pod was created with. Webhooks can change the spec itself.
 	settingsKey = "gpuhotplug.io/settings"

@@ -191,16 +191,15 @@ func pluginWaitsAndIsInterrupted(s *scene) {
 
 func pluginStopsAtAQuota(s *scene) {
 	first, second := s.editor("first"), s.editor("second")
-	s.Exec("kubectl", "-n", "ml", "create", "quota", "one-gpu", "--hard", "count/gpuattachments.gpuhotplug.io=1")
-	defer s.Exec("kubectl", "-n", "ml", "delete", "quota", "one-gpu")
-	s.pluginChanges(1, "attach", first.Pod, "--wait", "1min") // the quota refuses everything until its usage has been counted
-	s.wantError(s.pluginAnswer("attach", second.Pod), api.ErrDenied, "one-gpu")
+	s.limit("ml", 1)
+	s.pluginChanges(1, "attach", first.Pod)
+	s.wantError(s.pluginAnswer("attach", second.Pod), api.ErrDenied, "ResourceQuota gpus")
 
 	_, answer := s.startPlugin("attach", second.Pod, "--wait", "1h")
-	s.awaitExplanation(second, "request is waiting", "Quota one-gpu has no room")
+	s.awaitExplanation(second, "request is waiting", "Quota gpus has no room")
 	s.pluginChanges(1, "detach", first.Pod)
 	got := answer()
-	s.wantText(got.Stderr, "one-gpu")
+	s.wantText(got.Stderr, "ResourceQuota gpus")
 	s.wantOnly(second, got.Attachments...)
 	s.pluginChanges(1, "detach", second.Pod)
 }
