@@ -20,8 +20,8 @@ import (
 )
 
 const (
-	// outcomeTimeout is how long beyond its wait a request that has been acknowledged may take. It has to cover a preemption.
-	outcomeTimeout = 5 * time.Minute
+	// outcomeTimeout is how long beyond its wait a request that has been acknowledged may take. A preemption may take 5 minutes.
+	outcomeTimeout = 6 * time.Minute
 	// podPoll is how often a command that waits checks that its pod and its request are still there.
 	podPoll = time.Second
 	// turnPoll is how often a command checks whether another command for the same pod has ended.
