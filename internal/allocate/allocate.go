@@ -1,10 +1,10 @@
 package allocate
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
+	"sync"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
@@ -26,12 +26,17 @@ func (t *Ticket) Allocate(ctx context.Context, prepare func(context.Context) err
 	defer t.setState(served)
 	ctx, cancel := t.withTimeout(context.WithoutCancel(ctx))
 	defer cancel()
-	// The quota comes before the slave pods, so that a request that is over it takes no GPU and preempts no pod.
-	acquired := make(chan error, 1)
-	go func() { acquired <- t.acquireQuota(ctx, false) }()
-	err = prepare(ctx)
-	if err = cmp.Or(err, <-acquired); err == nil {
-		err = t.reserve(ctx, admitted)
+	// The quota is acquired meanwhile. A reservation waits for that only if it could cost another pod or request its GPU.
+	acquired := sync.OnceValue(func() error { return t.acquireQuota(ctx, false) })
+	go acquired() //nolint:errcheck // the later calls return the error
+	if err = prepare(ctx); err == nil && (t.request.Pod.Priority.Preempts || t.entry.selective || len(a.deps.Placeholders.Names()) > 0) {
+		err = acquired()
+	}
+	if err == nil {
+		err = t.reserve(ctx, admitted, acquired)
+	}
+	if quotaErr := acquired(); err == nil || isOverQuota(quotaErr) {
+		err = quotaErr
 	}
 	if err != nil {
 		a.deps.Ledger.Update(func(s *ledger.State) { s.Abort(list, a.deps.Uptime()) })
@@ -184,11 +189,15 @@ func claimFor(a ledger.Attachment, pod target.Pod) reserve.Claim {
 	return reserve.Claim{Target: a.Target, Gang: a.Gang, Terms: a.Terms, Resource: a.Resource, Grace: pod.Grace, Priority: pod.Priority}
 }
 
-// reserve gets the GPUs, and moves the attachments to Granting. The reconciler writes that to disk before it gives access.
-func (t *Ticket) reserve(ctx context.Context, admitted admission) error {
+// reserve gets the GPUs, and moves the attachments to Granting once the quota is acquired.
+// The reconciler writes that to disk before it gives access.
+func (t *Ticket) reserve(ctx context.Context, admitted admission, acquired func() error) error {
 	a, list := t.allocator, admitted.attachments
 	result, err := a.deps.Reserver.Reserve(ctx, t.reserveRequest(list, admitted.plan))
 	defer a.releaseUnused(ctx, t.request.Target, result.Slaves)
+	if err == nil {
+		err = acquired()
+	}
 	if err != nil {
 		return err
 	}

@@ -144,6 +144,9 @@ func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 		return api.Errorf(api.ErrInsufficient, "waited for %v in vain: %s", t.request.Wait, journal.OneLine(cause))
 	}
 	t.entry.reason, t.entry.wantsPlaceholders, t.publicReason = reasonOf(cause), t.wantsPlaceholders(ctx, cause), publicReason(cause)
+	if t.entry.wantsPlaceholders && t.request.Pod.Priority.Preempts && len(t.entry.named) == 0 {
+		t.entry.reason += "; the scheduler preempts pods of lower priority, if there are any"
+	}
 	t.setState(next)
 	if _, stored := a.storedPlace(t.request.ID); !stored && t.resolved {
 		a.deps.Ledger.Update(func(s *ledger.State) { s.Queue = append(s.Queue, t.entry.QueueEntry) })

@@ -179,7 +179,7 @@ func TestPriorities(t *testing.T) {
 }
 
 func TestQuota(t *testing.T) {
-	running(t, "refuses before any slave pod exists", func(t *testing.T, s scene) {
+	running(t, "refuses a request, and leaves nothing", func(t *testing.T, s scene) {
 		s.change(func() { s.quota = 2 })
 		_, err := s.m.Attach(t.Context(), attachTo(s.c, 2, false))
 		wantError(t, err, api.ErrDenied, "ResourceQuota gpus")
@@ -187,7 +187,10 @@ func TestQuota(t *testing.T) {
 		dryRun.DryRun = true
 		_, err = s.m.Attach(t.Context(), dryRun)
 		wantError(t, err, api.ErrDenied, "ResourceQuota gpus")
-		s.expect("nothing is left", func() bool { return s.creates == 1 && len(s.acquired) == 0 })
+		s.expect("nothing is left", func() bool { return len(s.slaves) == 1 && len(s.openable(s.c)) == 1 && len(s.acquired) == 0 })
+		creates := s.creates
+		wantError(t, s.ask(t, "preempting", 5, 2, 0).err, api.ErrDenied, "ResourceQuota gpus")
+		s.expect("no slave pod could preempt", func() bool { return s.creates == creates })
 	})
 	full(t, "makes a request wait without holding a GPU", func(t *testing.T, s scene) {
 		s.change(func() { s.quota = 1 })

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -95,17 +96,19 @@ func (x *exchange) attach(ctx context.Context, count int, terms request) (_ api.
 	// The annotation is a total. A new request ID would also renew the GPUs that the pod has, so it is used only if there are none.
 	total, id := before.Count(container)+count, newID()
 	if len(before.annotated()) > 0 {
-		if err := x.acceptLosses(ctx, before, container, total); err != nil {
+		if err := x.lowerToAttached(ctx, before, container, total); err != nil {
 			return api.Result{}, x.request.with(annotation.Wait, ""), err
 		}
 		id = x.request[annotation.RequestID]
 	}
 	original := x.request
 	outcome, err := x.submit(ctx, terms.with(annotation.GPUs, strconv.Itoa(total)).with(annotation.RequestID, id))
+	refusedAnAddition := outcome.reason == annotation.ReasonRefused && len(before.annotated()) > 0
+	neverWritten := maps.Equal(x.request, original) && x.unconfirmed == nil
 	switch {
 	case err == nil:
 		return outcome.Result, x.request.with(annotation.Wait, ""), nil
-	case outcome.reason == annotation.ReasonRefused && len(before.annotated()) > 0, maps.Equal(x.request, original) && x.unconfirmed == nil:
+	case refusedAnAddition, neverWritten:
 		return api.Result{}, original.with(annotation.Wait, ""), err // the node has not seen a new request
 	case errors.Is(err, errInterrupted):
 		err = api.Errorf(api.ErrUnavailable, "the request was withdrawn")
@@ -115,10 +118,13 @@ func (x *exchange) attach(ctx context.Context, count int, terms request) (_ api.
 	if !outcome.Final && len(before.annotated()) > 0 { // a lease may have ended during the wait
 		outcome, _ = x.status(context.WithoutCancel(ctx))
 	}
-	if outcome.reason == "" || outcome.Count(container) > before.Count(container) {
+	switch {
+	case outcome.reason == "" && len(before.annotated()) > 0: // the count may be too high by now, and must not queue for the difference
+		return api.Result{}, withCurrentCount(original, before).with(annotation.Wait, "0s"), err
+	case outcome.reason == "", len(outcome.annotated()) > len(before.annotated()): // GPUs that arrived too late go back
 		outcome = before
 	}
-	return api.Result{}, keeping(original, outcome), err
+	return api.Result{}, withCurrentCount(original, outcome), err
 }
 
 func (x *exchange) checkCanAdd(status reply, container string) error {
@@ -135,15 +141,16 @@ func (x *exchange) checkCanAdd(status reply, container string) error {
 	return nil
 }
 
-// isWaiting reports whether the node is serving a request for more GPUs than the pod has.
+// isWaiting reports whether the node is serving a request for more GPUs than the pod has got so far.
 func (x *exchange) isWaiting(status reply) bool {
 	asked, _ := annotation.Parse(x.pod)
+	status.Attachments = slices.DeleteFunc(slices.Clone(status.Attachments), func(a api.Attachment) bool { return a.AttachedAt.IsZero() && a.State != api.StateAttached })
 	return status.Pending && asked.Count.Value > status.Count(asked.Target.Container)
 }
 
-// acceptLosses lowers the pod's request to what it has, if it may already have asked for total and has lost some GPUs since.
+// lowerToAttached lowers the pod's request to what it has, if it may already have asked for total and has lost some GPUs since.
 // The node would not serve the same total again.
-func (x *exchange) acceptLosses(ctx context.Context, status reply, container string, total int) error {
+func (x *exchange) lowerToAttached(ctx context.Context, status reply, container string, total int) error {
 	asked, refusal := annotation.Parse(x.pod)
 	r := x.request
 	if refusal != "" || status.reason == annotation.ReasonRefused {
@@ -152,13 +159,13 @@ func (x *exchange) acceptLosses(ctx context.Context, status reply, container str
 	} else if asked.Count.Value != total {
 		return nil
 	}
-	_, err := x.submit(ctx, keeping(r, status).with(annotation.Container, container).with(annotation.Wait, "0s"))
+	_, err := x.submit(ctx, withCurrentCount(r, status).with(annotation.Container, container).with(annotation.Wait, "0s"))
 	return err
 }
 
-// keeping returns r with the count that neither asks for GPUs nor returns any. Putting an older count back would ask again for
+// withCurrentCount returns r with the count that neither asks for GPUs nor returns any. Putting an older count back would ask again for
 // GPUs that have been taken back since.
-func keeping(r request, status reply) request {
+func withCurrentCount(r request, status reply) request {
 	r = r.with(annotation.Wait, "")
 	annotated := status.annotated()
 	if len(annotated) == 0 {

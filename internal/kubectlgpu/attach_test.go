@@ -198,3 +198,34 @@ func TestAMissingPermissionIsNamed(t *testing.T) {
 		w.want(7, "attach notebook", "you may not "+want+" in namespace ml")
 	}
 }
+
+func TestAttachLeavesARequestThatIsStillReserving(t *testing.T) {
+	w := newWorld(t, "gpus=1")
+	w.has, w.pending = []api.Attachment{gpuFrom(api.SourceAnnotation)}, true
+	w.has[0].State = api.StateReserving
+	w.want(5, "attach notebook", "already has a request")
+	w.wantAnnotations("gpus=1")
+}
+
+func TestAFailedAttachKeepsItsGPUBesideOneThatAnOperatorHasAdded(t *testing.T) {
+	w := newWorld(t, "gpus=1")
+	w.has = []api.Attachment{gpuFrom(api.SourceAnnotation)}
+	w.serve = func(annotation.Request) {
+		w.has = append(w.has, gpuFrom(api.SourceSocket))
+		w.reply(annotation.ReasonFailed, api.ErrInsufficient, "waited in vain", api.Result{})
+	}
+	w.want(4, "attach notebook --count 2 --wait 1m")
+	w.wantAnnotations("container=main gpus=2")
+}
+
+func TestAWaitingAttachLearnsOfItsGPUsAfterItsReplyIDWasRemoved(t *testing.T) {
+	w := newWorld(t)
+	w.serve = func(annotation.Request) {
+		w.reply(annotation.ReasonWaiting, "", "place 1 in the queue", api.Result{})
+		delete(w.pod.Annotations, annotation.ReplyID)
+		w.touch()
+		w.has = []api.Attachment{gpuFrom(api.SourceAnnotation)} // by a daemon that has restarted, and knows no reply ID
+	}
+	w.want(0, "attach notebook --wait 1h")
+	w.wantAnnotations("container=main gpus=1 request-id=NEW")
+}

@@ -41,11 +41,15 @@ func (a *app) detachCommand() *cobra.Command {
 				return err
 			}
 			objects, objectsErr := c.attachmentsOf(ctx, pod)
+			// The annotation can name another container than the one that still has its GPUs.
+			elsewhere := slices.ContainsFunc(objects, func(o attachment) bool {
+				return o.Source == api.SourceAnnotation && container != "" && o.Container != container
+			})
 			objects = inContainer(objects, container)
 			switch {
 			case dryRun && objectsErr != nil:
 				return objectsErr
-			case !mayHaveRequest(pod, container, objects, objectsErr):
+			case elsewhere, !mayHaveRequest(pod, container, objects, objectsErr):
 				return a.nothingToDetach(pod, withoutMessages(objects))
 			case dryRun:
 				return a.planDetach(ctx, c, pod, objects)
@@ -100,7 +104,7 @@ func (x *exchange) detach(ctx context.Context) (outcome reply, leave request, er
 	_, asked := original[annotation.GPUs]
 	switch {
 	case errors.Is(err, api.ErrBusy) && asked: // otherwise the GPUs would go by surprise, whenever their holders exit
-		return outcome, keeping(original, outcome), fmt.Errorf("nothing was detached: %w, then retry", err)
+		return outcome, withCurrentCount(original, outcome), fmt.Errorf("nothing was detached: %w, then retry", err)
 	case err != nil && len(x.request) == 0 && !errors.Is(err, errChanged) && !errors.Is(err, api.ErrNotFound) && x.replyID != "":
 		err = fmt.Errorf("%w; the pod no longer asks for GPUs, so the node takes them back as soon as it can", err)
 	}

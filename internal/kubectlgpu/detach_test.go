@@ -3,6 +3,8 @@ package kubectlgpu
 import (
 	"testing"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
 	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
@@ -60,4 +62,12 @@ func TestADryRunChecksThePermissionAndChangesNothing(t *testing.T) {
 	w.forbidden = []string{"PATCH pods"}
 	w.want(7, "detach notebook --dry-run")
 	w.wantAnnotations("gpus=1")
+}
+
+func TestDetachFromOneContainerLeavesAnothersGPUs(t *testing.T) {
+	w := newWorld(t, "gpus=1", "container=side")
+	w.pod.Spec.Containers = append(w.pod.Spec.Containers, corev1.Container{Name: "side"})
+	w.lists[gpuattachment.Resource] = []any{object(api.SourceAnnotation, api.StateAttached)}
+	w.want(0, "detach notebook -c side", "No hot-plugged GPUs")
+	w.wantAnnotations("container=side gpus=1")
 }

@@ -72,6 +72,16 @@ func (e *editor) writeIf(ctx context.Context, r request, allowed func() bool) er
 	return err
 }
 
+// restoreReplyID puts our reply ID back after another command has asked for the status. A daemon that restarts replies only to the ID on the pod.
+func (e *editor) restoreReplyID(ctx context.Context) {
+	_ = e.patch(ctx, func() (request, error) { // the next poll tries again
+		if !e.isOurs() || e.pod.Annotations[annotation.ReplyID] != "" {
+			return nil, errChanged
+		}
+		return e.request.with(annotation.ReplyID, e.replyID), nil
+	})
+}
+
 // release removes our reply ID, and replaces the request if it is still ours.
 func (e *editor) release(ctx context.Context, leave request) error {
 	if e.replyID == "" {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/watch"
 
@@ -16,7 +17,10 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 )
 
-const reconnectInterval = time.Second
+const (
+	reconnectInterval = time.Second
+	maxRefusals       = 5
+)
 
 // ourEvents selects the Events that the daemon has recorded for a pod.
 func ourEvents(pod *corev1.Pod) selector {
@@ -35,29 +39,35 @@ func (c *cluster) events(ctx context.Context, pod *corev1.Pod) ([]corev1.Event, 
 }
 
 // watchEvents delivers the daemon's Events for a pod until ctx ends. Each connection starts with all that exist,
-// so an Event may arrive twice, but none is missed.
-func (c *cluster) watchEvents(ctx context.Context, pod *corev1.Pod) (<-chan corev1.Event, error) {
+// so an Event may arrive twice, but none is missed. denied reports a reconnection that the API server has refused.
+func (c *cluster) watchEvents(ctx context.Context, pod *corev1.Pod) (_ <-chan corev1.Event, denied <-chan error, _ error) {
 	from := collection{"events", pod.Namespace}
 	open := func() (io.ReadCloser, error) {
 		return ourEvents(pod).on(from.on(c.client.Get())).Param("watch", "true").Stream(ctx)
 	}
 	stream, err := open()
 	if err != nil {
-		return nil, from.failure("watch", err)
+		return nil, nil, from.failure("watch", err)
 	}
-	events := make(chan corev1.Event)
+	events, refusals := make(chan corev1.Event), make(chan error, 1)
 	go func() {
-		for {
+		for refused := 0; ; {
 			if err == nil {
 				forwardEvents(ctx, stream, events)
 			}
 			if !async.Sleep(ctx, reconnectInterval) {
 				return
 			}
-			stream, err = open()
+			// An API server that has just started forbids everything for a moment.
+			if stream, err = open(); !apierrors.IsForbidden(err) && !apierrors.IsUnauthorized(err) {
+				refused = 0
+			} else if refused++; refused == maxRefusals {
+				refusals <- from.failure("watch", err)
+				return
+			}
 		}
 	}()
-	return events, nil
+	return events, refusals, nil
 }
 
 func forwardEvents(ctx context.Context, stream io.ReadCloser, to chan<- corev1.Event) {

@@ -36,8 +36,9 @@ var (
 // exchange is one command's series of requests to a pod's node, and the node's replies.
 type exchange struct {
 	editor
-	events     <-chan corev1.Event
-	stopEvents context.CancelFunc
+	events       <-chan corev1.Event
+	eventsDenied <-chan error
+	stopEvents   context.CancelFunc
 	// replyTimeout is how long the node may take to acknowledge a request.
 	replyTimeout time.Duration
 	progress     func(string)
@@ -48,6 +49,8 @@ type reply struct {
 	annotation.Reply
 	target.RequestInfo
 	reason, message string
+	// afterProgress says that the node had reported progress before.
+	afterProgress bool
 }
 
 // annotated returns the GPUs that the pod has for its annotations, and is not losing.
@@ -72,14 +75,14 @@ func (a *app) begin(ctx context.Context, c *cluster, pod *corev1.Pod, replyTimeo
 	// Once it is open, the watch outlives an interrupt, because withdrawing a request may need a reply.
 	watching, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer context.AfterFunc(ctx, stop)()
-	events, err := c.watchEvents(watching, pod)
+	events, denied, err := c.watchEvents(watching, pod)
 	if err != nil {
 		stop()
 		return nil, err
 	}
 	return &exchange{
 		editor: editor{cluster: c, pod: pod, request: requestOf(pod)},
-		events: events, stopEvents: stop, replyTimeout: replyTimeout, progress: a.ShowProgress(true),
+		events: events, eventsDenied: denied, stopEvents: stop, replyTimeout: replyTimeout, progress: a.ShowProgress(true),
 	}, nil
 }
 
@@ -93,8 +96,8 @@ func (x *exchange) end(ctx context.Context, leave request) error {
 // It does not wait for a command that is in the queue, or was killed.
 func (x *exchange) firstStatus(ctx context.Context) (reply, error) {
 	for deadline := time.Now().Add(x.replyTimeout); ; {
-		patient := time.Now().Before(deadline)
-		if patient && x.pod.Annotations[annotation.ReplyID] != "" {
+		beforeDeadline := time.Now().Before(deadline)
+		if beforeDeadline && x.pod.Annotations[annotation.ReplyID] != "" {
 			if !async.Sleep(ctx, turnPoll) {
 				return reply{}, errInterrupted
 			}
@@ -106,7 +109,7 @@ func (x *exchange) firstStatus(ctx context.Context) (reply, error) {
 		x.request = requestOf(x.pod)
 		if err := x.claim(ctx); err == nil {
 			return x.await(ctx, 0, false)
-		} else if !errors.Is(err, errChanged) || !patient {
+		} else if !errors.Is(err, errChanged) || !beforeDeadline {
 			return reply{}, err
 		}
 	}
@@ -131,6 +134,7 @@ func (x *exchange) submit(ctx context.Context, r request) (reply, error) {
 	case err != nil:
 	case outcome.Kind != "":
 		err = api.Errorf(outcome.Kind, "%s", outcome.message)
+	case outcome.afterProgress && outcome.Count(parsed.Target.Container) >= parsed.Count.Value: // served while our reply ID was missing
 	case outcome.reason == annotation.ReasonStatus && parsed.WantsGPUs():
 		err = cmp.Or(checkCanAsk(x.pod), api.Errorf(api.ErrUnavailable,
 			"node %s cannot take the request now: retry, or ask an administrator to run `gpuhotplugctl status` there", x.pod.Spec.NodeName))
@@ -148,21 +152,26 @@ func (x *exchange) await(ctx context.Context, wait time.Duration, final bool) (r
 			return reply{}, errInterrupted
 		case <-timeout:
 			if len(seen) == 0 {
-				return reply{}, x.silence(ctx)
+				return reply{}, x.noReplyError(ctx)
 			}
 			return reply{}, api.Errorf(api.ErrUnavailable, "node %s has stopped answering: ask an administrator to run `gpuhotplugctl status` there", x.pod.Spec.NodeName)
 		case <-poll:
 			if err := x.checkStillAsking(ctx, final); err != nil {
 				return reply{}, err
 			}
+		case err := <-x.eventsDenied:
+			return reply{}, err
 		case e := <-x.events:
-			r := reply{RequestInfo: target.RequestInfoFrom(e.Annotations), reason: e.Reason, message: e.Message}
+			r := reply{RequestInfo: target.RequestInfoFrom(e.Annotations), reason: e.Reason, message: e.Message, afterProgress: len(seen) > 0}
 			if r.ReplyID != x.replyID || seen[e.Name] {
 				continue
 			}
 			if r.Final || !final {
 				if err := json.Unmarshal([]byte(r.RequestInfo.Reply), &r.Reply); err != nil {
 					return reply{}, api.Errorf(api.ErrUnavailable, "node %s could not say which GPUs the pod has (%s): retry", x.pod.Spec.NodeName, e.Message)
+				}
+				if r.afterProgress && r.reason == annotation.ReasonStatus && r.Pending { // the answer to restoreReplyID
+					continue
 				}
 				return r, nil
 			}
@@ -188,11 +197,13 @@ func (x *exchange) checkStillAsking(ctx context.Context, final bool) error {
 		return checkCanAsk(x.pod)
 	case final && !maps.Equal(requestOf(x.pod).with(annotation.Wait, ""), x.request.with(annotation.Wait, "")):
 		return errChanged
+	case final && x.pod.Annotations[annotation.ReplyID] == "":
+		x.restoreReplyID(ctx)
 	}
 	return nil
 }
 
-func (x *exchange) silence(ctx context.Context) error {
+func (x *exchange) noReplyError(ctx context.Context) error {
 	name := x.pod.Spec.NodeName
 	ctx, cancel := context.WithTimeout(ctx, x.replyTimeout)
 	defer cancel()

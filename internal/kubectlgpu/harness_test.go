@@ -19,6 +19,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
 	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
@@ -36,7 +37,9 @@ type world struct {
 	lists map[string][]any
 	// forbidden has entries such as "PATCH pods".
 	forbidden []string
-	events    chan corev1.Event
+	// events has all Events so far. Each watch gets all of them, as it does from a real API server.
+	events   []corev1.Event
+	recorded async.Signal
 	// has is what the pod has on the node, and pending says that the node is serving a request.
 	has     []api.Attachment
 	pending bool
@@ -68,7 +71,7 @@ func gpuFrom(source string) api.Attachment {
 }
 
 func newWorld(t *testing.T, annotations ...string) *world {
-	w := &world{T: t, pod: newPod(annotations...), lists: map[string][]any{}, events: make(chan corev1.Event, 64), beforePatch: func() {}}
+	w := &world{T: t, pod: newPod(annotations...), lists: map[string][]any{}, beforePatch: func() {}}
 	w.serve = w.scale
 	server := httptest.NewServer(w)
 	t.Cleanup(server.Close)
@@ -125,15 +128,16 @@ func refuse(out http.ResponseWriter, code int, reason metav1.StatusReason) {
 }
 
 func (w *world) watch(out http.ResponseWriter, r *http.Request) {
-	for {
-		_ = http.NewResponseController(out).Flush()
-		select {
-		case <-r.Context().Done():
-			return
-		case e := <-w.events:
-			_ = json.NewEncoder(out).Encode(map[string]any{"type": "ADDED", "object": e})
+	sent := 0
+	_ = w.recorded.Until(r.Context(), func() bool {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		for ; sent < len(w.events); sent++ {
+			_ = json.NewEncoder(out).Encode(map[string]any{"type": "ADDED", "object": w.events[sent]})
 		}
-	}
+		_ = http.NewResponseController(out).Flush()
+		return false
+	})
 }
 
 func (w *world) patch(out http.ResponseWriter, r *http.Request) {
@@ -190,7 +194,8 @@ func (w *world) scale(asked annotation.Request) {
 func (w *world) reply(reason string, kind api.Kind, message string, result api.Result) {
 	text, _ := json.Marshal(annotation.Reply{Attachments: w.has, Pending: w.pending, Result: result})
 	info := target.RequestInfo{ReplyID: w.pod.Annotations[annotation.ReplyID], Kind: kind, Final: reason != annotation.ReasonWaiting, Reply: string(text)}
-	w.events <- corev1.Event{ObjectMeta: metav1.ObjectMeta{Name: newID(), Annotations: info.Annotations()}, Reason: reason, Message: message}
+	w.events = append(w.events, corev1.Event{ObjectMeta: metav1.ObjectMeta{Name: newID(), Annotations: info.Annotations()}, Reason: reason, Message: message})
+	w.recorded.Broadcast()
 }
 
 func (w *world) failWith(reason string, kind api.Kind, message string) {

@@ -33,7 +33,7 @@ func (f facts) history(asked annotation.Request, unserved bool) []finding {
 			case !unserved && len(f.attachments) > 0: // the pod has all that it asks for
 				return nil
 			case current || !unserved:
-				return found("failed", "remove the cause, and "+again+", with --wait if GPUs were short", "The pod's last request was not served: %s", e.Message)
+				return found("failed", "remove the cause, and "+again+", with --wait if too few GPUs were free", "The pod's last request was not served: %s", e.Message)
 			}
 		case "GPUAttached", "GPURestored", "GPULeaseRenewed":
 			if f.hasObjects {

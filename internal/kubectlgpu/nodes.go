@@ -15,7 +15,7 @@ const nodesHelp = `Show what has become of each GPU node's GPUs. This needs perm
   GPUS         allocatable GPUs
   PODS         GPUs that ordinary pods have from their specs
   HOT-PLUGGED  GPUs that are reserved for hot-plugging
-  HELD         GPUs that are held for a request that waits for more
+  RESERVED     GPUs that are reserved for a request that waits for more
   FREE         the rest
   WAITING      GPUs that requests wait for
   ON-DEMAND    units of gpuhotplug.io/on-demand that are used, and allocatable`
@@ -62,18 +62,18 @@ func nodeRows(nodes []nodeUsage, wide bool) render.Table {
 		return nil
 	}
 	number := func(n int64) string { return strconv.FormatInt(n, 10) }
-	rows := render.Table{{"NODE", "STATUS", "RESOURCE", "GPUS", "PODS", "HOT-PLUGGED", "HELD", "FREE", "WAITING", "ON-DEMAND", "MODEL"}}
-	var showResource, showHeld bool
+	rows := render.Table{{"NODE", "STATUS", "RESOURCE", "GPUS", "PODS", "HOT-PLUGGED", "RESERVED", "FREE", "WAITING", "ON-DEMAND", "MODEL"}}
+	var showResource, showReserved bool
 	for _, n := range nodes {
-		showResource, showHeld = showResource || wide || n.Resource != wholeGPU, showHeld || wide || n.Held > 0
+		showResource, showReserved = showResource || wide || n.Resource != wholeGPU, showReserved || wide || n.Reserved > 0
 	}
 	for _, n := range nodes {
-		var resource, held, waiting, onDemand, model string
+		var resource, reserved, waiting, onDemand, model string
 		if showResource {
 			resource = n.Resource
 		}
-		if showHeld {
-			held = number(n.Held)
+		if showReserved {
+			reserved = number(n.Reserved)
 		}
 		if n.Waiting != nil {
 			waiting = number(*n.Waiting)
@@ -84,7 +84,7 @@ func nodeRows(nodes []nodeUsage, wide bool) render.Table {
 		if wide {
 			model = n.Model
 		}
-		rows = append(rows, []string{n.Name, n.Status, resource, number(n.Allocatable), number(n.Pods), number(n.HotPlugged), held, number(n.Free), waiting, onDemand, model})
+		rows = append(rows, []string{n.Name, n.Status, resource, number(n.Allocatable), number(n.Pods), number(n.HotPlugged), reserved, number(n.Free), waiting, onDemand, model})
 	}
-	return rows.WithoutEmpty("RESOURCE", "HELD", "ON-DEMAND", "MODEL")
+	return rows.WithoutEmpty("RESOURCE", "RESERVED", "ON-DEMAND", "MODEL")
 }

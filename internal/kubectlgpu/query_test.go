@@ -65,7 +65,7 @@ func TestNodesCountsEveryPageOfALargeCluster(t *testing.T) {
 	addPod(last, kube.SlaveNamespace, resources(wholeGPU, 3), "placeholder=true")
 	addPod(last, "ml", resources(podapi.Resource, 5))
 	addPod("cpu", "ml", nil)
-	w.want(0, "nodes", "waiting requests are not shown", "HELD", "5/64")
+	w.want(0, "nodes", "waiting requests are not shown", "RESERVED", "5/64")
 
 	waiting := object(api.SourceAnnotation, gpuattachment.StateWaiting)
 	waiting.Spec.NodeName = last
@@ -77,7 +77,7 @@ func TestNodesCountsEveryPageOfALargeCluster(t *testing.T) {
 	}
 	if diff := cmp.Diff(nodeUsage{
 		Name: last, Status: "Ready,SchedulingDisabled", Resource: wholeGPU,
-		Allocatable: 16, Pods: 1, HotPlugged: 2, Held: 3, Free: 10, Waiting: new(int64(1)), OnDemand: units{64, 5},
+		Allocatable: 16, Pods: 1, HotPlugged: 2, Reserved: 3, Free: 10, Waiting: new(int64(1)), OnDemand: units{64, 5},
 	}, got.Nodes[nodes-1]); diff != "" {
 		t.Error(diff)
 	}

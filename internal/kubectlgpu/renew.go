@@ -3,6 +3,7 @@ package kubectlgpu
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -11,10 +12,14 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
 )
 
-const warnWithdrawn = "request-withdrawn"
+const (
+	warnWithdrawn   = "request-withdrawn"
+	warnIdleChanged = "idle-limit-changed"
+)
 
 const renewHelp = `Set the leases of the GPUs that a pod has from attach, or from its annotations, to end D from now.
 A lease that has ended cannot be renewed: use attach. If the pod also waits for more GPUs, that request is withdrawn.
+All of the GPUs get the idle limit of the latest attach.
 
 ` + podHelp
 
@@ -74,9 +79,20 @@ func (x *exchange) renew(ctx context.Context, container, ttl string) (_ api.Resu
 	if _, asks := original[annotation.GPUs]; !asks { // the node has dropped the request, so a new ID would renew nothing
 		return api.Result{}, original, api.Errorf(api.ErrBusy, "the pod's GPUs are being returned, because its annotation %s was removed: set it again to keep them", annotation.GPUs)
 	}
-	outcome, err := x.submit(ctx, keeping(original, before).with(annotation.TTL, ttl).with(annotation.RequestID, newID()).with(annotation.Wait, "0s"))
+	outcome, err := x.submit(ctx, withCurrentCount(original, before).with(annotation.TTL, ttl).with(annotation.RequestID, newID()).with(annotation.Wait, "0s"))
 	if outcome.reason == annotation.ReasonRefused {
 		return api.Result{}, original, err
+	} else if outcome.Kind != "" { // otherwise the pod's next request would renew the leases, on its own terms
+		return api.Result{}, withCurrentCount(original, before), err
+	}
+	if slices.ContainsFunc(outcome.annotated(), func(now api.Attachment) bool {
+		return slices.ContainsFunc(before.annotated(), func(a api.Attachment) bool {
+			return a.ID == now.ID && (a.Idle != now.Idle || a.IdlePolicy != now.IdlePolicy)
+		})
+	}) {
+		outcome.Result.Warnings = append(outcome.Result.Warnings, api.Warning{
+			Code: warnIdleChanged, Message: "all of the renewed GPUs now have the idle limit of the pod's latest attach: see `" + command("list", x.pod) + "`",
+		})
 	}
 	if waiting && err == nil {
 		outcome.Result.Warnings = append(outcome.Result.Warnings, api.Warning{

@@ -31,3 +31,21 @@ func TestRenewNeedsALeaseOfThePodsOwn(t *testing.T) {
 	w.want(7, "renew notebook --ttl 1h", "from an operator")
 	w.wantSubmitted()
 }
+
+func TestAFailedRenewalLeavesNoRequestBehind(t *testing.T) {
+	w := newWorld(t, "gpus=1", "request-id=first", "ttl=1m")
+	w.has = []api.Attachment{gpuFrom(api.SourceAnnotation)}
+	w.failWith(annotation.ReasonFailed, api.ErrUnavailable, "the runtime is down")
+	w.want(8, "renew notebook --ttl 1h", "the runtime is down")
+	w.wantAnnotations("container=main gpus=1 request-id=first ttl=1m")
+}
+
+func TestRenewSaysWhenItChangesAnIdleLimit(t *testing.T) {
+	w := newWorld(t, "gpus=1", "idle=5m")
+	w.has = []api.Attachment{gpuFrom(api.SourceAnnotation)}
+	w.serve = func(asked annotation.Request) {
+		w.has[0].Idle = api.Duration(asked.Idle.Value)
+		w.scale(asked)
+	}
+	w.want(0, "renew notebook --ttl 1h", "now have the idle limit")
+}

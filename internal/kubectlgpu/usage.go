@@ -30,7 +30,7 @@ type nodeUsage struct {
 	Allocatable int64  `json:"allocatable"`
 	Pods        int64  `json:"pods"`
 	HotPlugged  int64  `json:"hotPlugged"`
-	Held        int64  `json:"held"`
+	Reserved    int64  `json:"reserved"`
 	Free        int64  `json:"free"`
 	// Waiting is nil if the objects cannot be read.
 	Waiting *int64 `json:"waiting,omitempty"`
@@ -85,7 +85,7 @@ func (u clusterUsage) addPod(pod *corev1.Pod) {
 		case pod.Namespace != kube.SlaveNamespace:
 			row.Pods += n
 		case pod.Annotations[kube.PlaceholderKey] != "":
-			row.Held += n
+			row.Reserved += n
 		default:
 			row.HotPlugged += n
 		}
@@ -116,7 +116,7 @@ func (u clusterUsage) sorted() []nodeUsage {
 	all := []nodeUsage{}
 	for _, name := range slices.Sorted(maps.Keys(u)) {
 		for _, row := range u[name] {
-			row.Free = max(0, row.Allocatable-row.Pods-row.HotPlugged-row.Held) // a GPU can become unhealthy while it is used
+			row.Free = max(0, row.Allocatable-row.Pods-row.HotPlugged-row.Reserved) // a GPU can become unhealthy while it is used
 			all = append(all, row)
 		}
 	}

@@ -19,7 +19,7 @@ const (
 	// Replies have limits of their own, because a client waits for them, and takes a delay of some seconds for silence.
 	replyBurst             = 30
 	replyInterval          = time.Second
-	namespaceReplyBurst    = 200
+	namespaceReplyBurst    = 100 // with namespaceBurst, less than the queue of Events that all namespaces share
 	namespaceReplyInterval = 200 * time.Millisecond
 
 	// maxMessage is the longest message that the Events API accepts, in bytes.

@@ -13,8 +13,8 @@ import (
 
 // This file answers a client, such as `kubectl gpu`, that has set a reply ID.
 
-// about marks an Event as being about a job. For a client that waits, it adds the reply, with the pod's current GPUs.
-func (w *worker) about(ctx context.Context, j job, e target.Event, reply annotation.Reply) target.Event {
+// withRequestInfo marks an Event as being about a job. For a client that waits, it adds the reply, with the pod's current GPUs.
+func (w *worker) withRequestInfo(ctx context.Context, j job, e target.Event, reply annotation.Reply) target.Event {
 	e.Target, e.Request.ID, e.Request.ReplyID = j.Target, j.ID, j.replyID
 	if j.replyID == "" {
 		return e
@@ -49,7 +49,7 @@ func (w *worker) replyStatus(ctx context.Context, j job, pending bool) {
 }
 
 func (w *worker) reply(ctx context.Context, j job, reason string, reply annotation.Reply) {
-	attachments, _ := w.attachments(ctx) // after an error, about leaves the reply out
+	attachments, _ := w.attachments(ctx) // after an error, withRequestInfo leaves the reply out
 	attachments = slices.DeleteFunc(attachments, func(a api.Attachment) bool { return annotation.IsLeaving(a.State) })
 	message := fmt.Sprintf("hot-plugged GPUs in the pod: %d", len(attachments))
 	if progress := w.progress.current(); reply.Pending && progress.Message != "" {
@@ -57,7 +57,7 @@ func (w *worker) reply(ctx context.Context, j job, reason string, reply annotati
 	}
 	e := target.Event{Reason: reason, Message: message, Request: target.RequestInfo{Final: true}}
 	w.replies.reset() // a client may use an ID again
-	w.replies.recordOnce(j.replyID, w.about(ctx, j, e, reply))
+	w.replies.recordOnce(j.replyID, w.withRequestInfo(ctx, j, e, reply))
 }
 
 // withoutSlavePods leaves out the names of slave pods, because a slave pod that was moved is named after its earlier pod.

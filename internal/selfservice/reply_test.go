@@ -178,3 +178,15 @@ func TestRepliesHaveTheirOwnRateLimit(t *testing.T) {
 		h.wantReplies(fmt.Sprint(2*replyBurst-1, " GPURequestRefused invalid true"))
 	})
 }
+
+func TestAFailedDetachIsNotRetriedOnceThePodAsksAgainEvenInVain(t *testing.T) {
+	simulate(t, func(h *harness) {
+		h.put(newPod("ml/a", "gpus=1"))
+		h.respondWith(api.Result{}, &api.Error{Kind: api.ErrBusy, Processes: []api.Process{{PID: 4711}}})
+		h.put(newPod("ml/a", "reply-id=1"))
+		h.put(newPod("ml/a", "gpus=99"))
+		h.take(&h.calls)
+		time.Sleep(time.Minute)
+		h.wantCalls()
+	})
+}

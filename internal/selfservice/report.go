@@ -90,7 +90,7 @@ func (w *worker) reportFinalFailure(ctx context.Context, j job, err *api.Error) 
 
 func (w *worker) report(ctx context.Context, j job, topic string, e target.Event) {
 	if state, _ := w.latest(); state.action != actionForget {
-		w.progress.recordOnce(topic, w.about(ctx, j, e, annotation.Reply{Pending: !e.Request.Final}))
+		w.progress.recordOnce(topic, w.withRequestInfo(ctx, j, e, annotation.Reply{Pending: !e.Request.Final}))
 	}
 }
 

@@ -87,6 +87,8 @@ func (w *worker) run(ctx context.Context) {
 		// refused is the last request that was refused and limits its wait. A reload must not bring it back.
 		refused     annotation.Request
 		lastReplyID string
+		// forClient says that a client waits, or has waited, for the outcome of current.
+		forClient bool
 	)
 	serving := &task{stop: func() {}}
 	defer w.refusals.reset()
@@ -115,6 +117,8 @@ func (w *worker) run(ctx context.Context) {
 		}
 		// A client that asks to return GPUs needs an outcome of its own, even if an earlier request is already trying.
 		again := removed && state.hasRequest() || next.replyID != "" && !next.WantsGPUs() && serving.running.Load()
+		// A client whose detach has failed asks for its GPUs again. They must stay even if that request is refused.
+		detachWithdrawn := forClient && !current.WantsGPUs() && state.hasRequest()
 		switch {
 		case state.action == actionForget:
 			serving.stop()
@@ -122,13 +126,13 @@ func (w *worker) run(ctx context.Context) {
 			return
 		case removed && state.action != actionServe:
 			serving.stop()
-			current = annotation.Empty(w.pod)
+			current, forClient = annotation.Empty(w.pod), false
 			serving = w.start(ctx, job{Request: current})
 		case state.action == actionServe && next.Request != refused && (next.Request != current || again):
 			serving.stop()
-			current, serving = next.Request, w.start(ctx, next)
+			current, forClient, serving = next.Request, next.replyID != "", w.start(ctx, next)
 			continue
-		case state.action == actionCancel && current.WantsGPUs(), checkLimits(current, w.settings()) != "": // a reload can lower a limit
+		case detachWithdrawn, state.action == actionCancel && current.WantsGPUs(), checkLimits(current, w.settings()) != "": // a reload can lower a limit
 			serving.stop()
 			current = annotation.Request{}
 		}
@@ -145,7 +149,7 @@ func (w *worker) reportAnnotations(ctx context.Context, state desiredState, aske
 	}
 	refusal := target.Event{Reason: annotation.ReasonRefused, Message: state.refusal, Request: target.RequestInfo{Kind: state.refusalKind, Final: true}}
 	if state.refusal != "" {
-		refusal = w.about(ctx, job{state.request, state.replyID}, refusal, annotation.Reply{})
+		refusal = w.withRequestInfo(ctx, job{state.request, state.replyID}, refusal, annotation.Reply{})
 		refusal.Target, refusal.Request.ID = w.pod, state.requestID
 	}
 	w.refusals.warn(refusal)

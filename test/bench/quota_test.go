@@ -27,6 +27,7 @@ func (b *bench) quota() {
 	b.createQuota()
 	defer b.Exec("kubectl", "delete", "quota", "gpus")
 	sample := func(name string, rules []rbacv1.PolicyRule, objects int) {
+		b.awaitObjects(2)
 		b.must(b.API(http.MethodPatch, rolePath, map[string]any{"rules": rules}, nil))
 		b.Exec("systemctl", "restart", testnode.Daemon)
 		b.AwaitReady()
