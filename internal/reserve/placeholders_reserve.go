@@ -1,0 +1,112 @@
+package reserve
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+)
+
+// bindTimeout is how long a request waits for a pending placeholder to get a free GPU, before it creates its own slave pod.
+const bindTimeout = time.Second
+
+// Reserve takes over placeholders, and creates slave pods for the wants that are left.
+func (p *Placeholders) Reserve(ctx context.Context, req Request) (Result, error) {
+	// If there are enough other GPUs, a gang gets one slave pod, for which the device plugin chooses linked GPUs.
+	if n := len(p.Names()); n == 0 || req.Claim.Gang != "" && !req.Selective && len(req.Free) >= n+len(req.Wants) {
+		return p.DevicePlugin.Reserve(ctx, req)
+	}
+	result, free, err := p.take(ctx, req)
+	rest := Request{Claim: req.Claim, Free: free, Selective: req.Selective}
+	var unmet []int
+	for i, d := range result.Devices {
+		if d == (ReservedDevice{}) {
+			unmet, rest.Wants = append(unmet, i), append(rest.Wants, req.Wants[i])
+		}
+	}
+	if err != nil || len(unmet) == 0 {
+		return result, err
+	}
+	created, err := p.DevicePlugin.Reserve(ctx, rest)
+	for i, d := range created.Devices {
+		result.Devices[unmet[i]] = d
+	}
+	result.Slaves = append(result.Slaves, created.Slaves...)
+	return result, err
+}
+
+// CheckRoom is [DevicePlugin.CheckRoom], unless a placeholder has already got room.
+func (p *Placeholders) CheckRoom(ctx context.Context, req Request) error {
+	if slices.ContainsFunc(p.List(), func(s Slave) bool { return s.Admitted }) {
+		return nil
+	}
+	return p.DevicePlugin.CheckRoom(ctx, req)
+}
+
+// DryRun is [DevicePlugin.DryRun].
+func (p *Placeholders) DryRun(ctx context.Context, req Request) error {
+	return p.DevicePlugin.DryRun(ctx, req)
+}
+
+// take relabels placeholders for a request. free is what a new slave pod can get afterwards.
+func (p *Placeholders) take(ctx context.Context, req Request) (result Result, free []string, _ error) {
+	result.Devices, free = make([]ReservedDevice, len(req.Wants)), slices.Clone(req.Free)
+	unlock, err := p.lock.Lock(ctx, struct{}{})
+	if err != nil {
+		return result, nil, err
+	}
+	defer unlock()
+	for timeout, pending := time.After(bindTimeout), true; ; {
+		changed, list := p.Pool.Changed(), p.List()
+		allocations, err := p.Pool.Allocations(ctx)
+		if err != nil {
+			return result, nil, err
+		}
+		var others []Slave
+		for _, s := range list {
+			held := Reservation{Slave: s.Name, DeviceIDs: allocations.Of(s.Name)}
+			next := assign(req, result.Devices, held)
+			if !s.Admitted || !p.canServe(s, req.Claim) || slices.Equal(next, result.Devices) || !slices.Contains(free, held.DeviceIDs[0]) {
+				others = append(others, s)
+				continue
+			}
+			result.Slaves, free = append(result.Slaves, s.Name), withoutIDs(free, held.DeviceIDs)
+			if err := p.relabel(ctx, s.Name, req.Claim); err != nil {
+				return result, nil, err
+			}
+			result.Devices = next
+		}
+		if !slices.Contains(result.Devices, ReservedDevice{}) {
+			return result, free, nil
+		}
+		if !pending || !slices.ContainsFunc(others, func(s Slave) bool { return !s.Admitted && p.canServe(s, req.Claim) }) {
+			inTheWay, free := placeholdersInTheWay(req, result.Devices, free, others, allocations)
+			return result, free, p.release(ctx, inTheWay)
+		}
+		select {
+		case <-changed:
+		case <-timeout:
+			pending = false
+		case <-ctx.Done():
+			return result, nil, api.Errorf(api.ErrUnavailable, "a slave pod was not admitted in time: check the scheduler and the kubelet, then retry")
+		}
+	}
+}
+
+// placeholdersInTheWay returns the placeholders that would keep a request's own slave pods from the GPUs, and what is free without them.
+func placeholdersInTheWay(req Request, devices []ReservedDevice, free []string, others []Slave, allocations Allocations) (inTheWay []Slave, _ []string) {
+	for _, s := range others {
+		held := allocations.Of(s.Name)
+		if len(held) == 0 || slices.Contains(free, held[0]) && len(unmetWants(req, devices, held)) > 0 {
+			inTheWay = append(inTheWay, s)
+		} else {
+			free = withoutIDs(free, held)
+		}
+	}
+	return inTheWay, free
+}
+
+func withoutIDs(ids, drop []string) []string {
+	return slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return slices.Contains(drop, id) })
+}
