@@ -72,6 +72,14 @@ func (c *Cluster) Connect(ctx context.Context) (client *Client, node string, err
 	return client, client.context, nil
 }
 
+// Close ends the connections that no request is using. They would otherwise stay open for minutes.
+func (c *Cluster) Close() error {
+	if known := c.current.Load(); known != nil {
+		known.client.closeIdle()
+	}
+	return nil
+}
+
 // nextAnswer returns a channel that is closed when the API server next accepts a credential or returns a Node or a pod.
 func (c *Cluster) nextAnswer() <-chan struct{} { return *c.answered.Load() }
 
