@@ -43,7 +43,7 @@ FUZZ_TIME ?= 30s
 
 .NOTPARALLEL:
 .PHONY: build plugin krew packages release image native-image image-programs image-tool push docs demo demo-shell
-.PHONY: test test-nvidia test-kernels test-gpu build-test-gpu bench chaos fuzz lint node helm clean
+.PHONY: test test-nvidia test-kernels test-gpu build-test-gpu bench bench-fleet chaos fuzz lint node helm clean
 
 # Nearly all of the daemon's executable is resident. gRPC's tracing brings in text/template, which keeps the linker from
 # dropping any method: 5 MB. net/http's own HTTP/2 is a second copy, since client-go and gRPC bring theirs.
@@ -128,6 +128,10 @@ test-gpu: build-test-gpu
 
 bench: node helm packages native-image
 	@test/run bench
+
+bench-fleet:
+	@test/node/install --fleet
+	go test -tags bench -count=1 -timeout 0 -v ./test/fleet
 
 chaos: node helm packages native-image
 	@test/run chaos $(CHAOS_TIME)

@@ -16,6 +16,9 @@ TOOLKIT_VERSION=1.20.2 # the version that the device plugin generates CDI specs 
 OLD_CONTAINERD_VERSION=1.6.36
 OLD_KUBERNETES_VERSION=1.23.6 # the last minor release with dockershim; must be on conda-forge
 
+# For `make bench-fleet`.
+KWOK_VERSION=0.8.0
+
 # For `make test-nvidia`.
 NVIDIA_DRIVER_SUITE=bookworm # Debian 12, which has driver 535
 CUDA_COMPAT_VERSION=595.45.04

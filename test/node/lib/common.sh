@@ -39,6 +39,7 @@ part_dir() {
   runc) version=$RUNC_VERSION ;;
   device-plugin) version=$DEVICE_PLUGIN_VERSION ;;
   helm) version=$HELM_VERSION ;;
+  kwok) version=$KWOK_VERSION ;;
   toolkit) version=$TOOLKIT_VERSION ;;
   nvidia-driver) version=$NVIDIA_DRIVER_SUITE ;;
   cuda-compat) version=$CUDA_COMPAT_VERSION ;;
