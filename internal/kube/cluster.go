@@ -8,6 +8,7 @@ import (
 	"os"
 	"sync/atomic"
 
+	"golang.org/x/sync/singleflight"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
@@ -24,6 +25,8 @@ type Cluster struct {
 	kubeconfig string
 	bootID     string
 	current    atomic.Pointer[credential]
+	// checks has the checks in progress, by the kubeconfig's content.
+	checks singleflight.Group
 	// answered is closed and replaced whenever the API server has answered a request of the Cluster's.
 	answered atomic.Pointer[chan struct{}]
 }
@@ -50,26 +53,48 @@ func (c *Cluster) Connect(ctx context.Context) (client *Client, node string, err
 	} else if err != nil {
 		return nil, "", api.Errorf(api.ErrUnavailable, "read the daemon's credential: %w: %s", err, advice.NewCredential())
 	}
-	known := c.current.Load()
-	if known != nil && bytes.Equal(known.text, text) {
+	if known := c.current.Load(); known != nil && bytes.Equal(known.text, text) {
 		return known.client, known.client.context, nil
 	}
-	if client, err = Open(c.kubeconfig); err != nil {
-		return nil, "", api.Errorf(api.ErrUnavailable, "%w: %s", err, advice.NewCredential())
+	// All of a daemon's watches start at once, and after an upgrade so do all daemons. Without a shared check, each watch
+	// would cost the API server a TLS handshake and a request. Others may wait for the check, so it does not end with ctx.
+	checked := c.checks.DoChan(string(text), func() (any, error) { return c.accept(context.WithoutCancel(ctx), text) })
+	select {
+	case <-ctx.Done():
+		return nil, "", unreachable(ctx.Err())
+	case result := <-checked:
+		if result.Err != nil {
+			return nil, "", result.Err
+		}
+		client = result.Val.(*Client)
+		return client, client.context, nil
+	}
+}
+
+// accept checks the kubeconfig, whose content is text, and makes it the current credential.
+func (c *Cluster) accept(ctx context.Context, text []byte) (*Client, error) {
+	known := c.current.Load()
+	if known != nil && bytes.Equal(known.text, text) {
+		return known.client, nil // another check has just ended
+	}
+	client, err := Open(c.kubeconfig)
+	if err != nil {
+		return nil, api.Errorf(api.ErrUnavailable, "%w: %s", err, advice.NewCredential())
 	}
 	if err = refuseAdmin(ctx, client); err == nil {
 		err = c.checkNode(ctx, client)
 	}
 	if err != nil {
 		client.closeIdle()
-		return nil, "", err
+		return nil, err
 	}
 	if !c.current.CompareAndSwap(known, &credential{text: text, client: client}) {
-		client.closeIdle() // a concurrent call was faster, and all callers should share its connection
-		return c.Connect(ctx)
+		client.closeIdle() // the file was replaced meanwhile, and the check of the other content was faster
+		client, _, err = c.Connect(ctx)
+		return client, err
 	}
 	c.signalAnswer()
-	return client, client.context, nil
+	return client, nil
 }
 
 // Close ends the connections that no request is using. They would otherwise stay open for minutes.

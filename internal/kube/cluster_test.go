@@ -1,8 +1,12 @@
 package kube_test
 
 import (
+	"context"
+	"net"
 	"net/http"
+	"net/http/httptest"
 	"os"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -86,4 +90,53 @@ func TestTheClientKeepsWorkingWhileTheNodeIsDeletedAndAfterItRegistersAgain(t *t
 		_, err = cluster.Node(t.Context())
 		must(t, err)
 	}
+}
+
+func TestConcurrentCallersShareOneCheckOfTheCredential(t *testing.T) {
+	c := newCluster(t)
+	var checks atomic.Int32
+	asked, answer := make(chan struct{}), make(chan struct{})
+	c.HandleFunc("GET /api/v1/nodes/gpu-7", func(w http.ResponseWriter, _ *http.Request) {
+		if checks.Add(1) == 1 {
+			close(asked)
+		}
+		<-answer
+		replyNode(w, "gpu-7")
+	})
+	// The caller that began the check leaves, and that must not fail it for the others.
+	first, leave := context.WithCancel(t.Context())
+	go func() {
+		<-asked
+		leave()
+	}()
+	_, _, err := c.Connect(first)
+	testenv.WantError(t, err, api.ErrUnavailable, "does not answer")
+
+	var callers sync.WaitGroup
+	for range 4 {
+		callers.Go(func() {
+			if _, _, err := c.Connect(t.Context()); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	close(answer)
+	if callers.Wait(); checks.Load() != 1 {
+		t.Errorf("the credential was checked %d times", checks.Load())
+	}
+}
+
+func TestCloseEndsTheConnection(t *testing.T) {
+	c := newCluster(t)
+	var closed atomic.Bool
+	server := httptest.NewUnstartedServer(c.ServeMux)
+	server.Config.ConnState = func(_ net.Conn, state http.ConnState) { closed.Store(state == http.StateClosed) }
+	server.StartTLS()
+	defer server.Close()
+	testenv.WriteKubeconfig(t, c.kubeconfig, server, "gpu-7", ownToken)
+	c.client(t)
+	testenv.Eventually(t, "the connection is closed", func() bool {
+		must(t, c.Close())
+		return closed.Load()
+	})
 }
