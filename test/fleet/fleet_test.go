@@ -15,6 +15,7 @@ import (
 	"cmp"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"strconv"
 	"strings"
 	"testing"
@@ -25,6 +26,8 @@ import (
 
 func TestFleet(t *testing.T) {
 	settings := readSettings(t)
+	// One garbage collection stalls all simulated daemons at once, which no real cluster sees. So make it rare.
+	defer debug.SetGCPercent(debug.SetGCPercent(400))
 	f := newFleet(t, settings)
 	var report report
 	defer func() { report.publish(t, settings.out) }()
