@@ -146,8 +146,9 @@ func (c *Client) callOnce(ctx context.Context, method, path string, object, into
 	defer body.Close()
 	if into == nil {
 		_, err = io.Copy(io.Discard, body)
-	} else {
-		err = json.NewDecoder(body).Decode(into)
+	} else if err = json.NewDecoder(body).Decode(into); err == nil {
+		// The decoder stops before the end of the response. Closing it there would abort the request, which the API server logs as an error.
+		_, _ = io.Copy(io.Discard, body)
 	}
 	if err != nil {
 		return unreachable(err)
