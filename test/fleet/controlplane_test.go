@@ -54,6 +54,7 @@ func startControlPlane(t *testing.T, logs string) *controlPlane {
 		"--tls-cert-file=tls.crt", "--tls-private-key-file=tls.key", "--token-auth-file=tokens.csv", "--authorization-mode=Node,RBAC",
 		"--service-account-key-file=tls.key", "--service-account-signing-key-file=tls.key", "--service-account-issuer=https://kubernetes.default.svc")
 	await(t, "the API server is ready", func() error { return c.admin.Get(t.Context(), "/readyz", nil) })
+	c.installCRD()
 	c.start("kubernetes", scheduler, "--kubeconfig="+scheduler+".conf", "--leader-elect=false", "--secure-port=0")
 	// At its default rate, the controller manager would take minutes to issue the nodes' tokens.
 	c.start("kubernetes", controllerManager, "--kubeconfig="+controllerManager+".conf", "--leader-elect=false", "--secure-port=0",

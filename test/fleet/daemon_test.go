@@ -5,6 +5,7 @@ package fleet
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"path/filepath"
 	"sync"
@@ -15,6 +16,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/hotplug"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/reconcile"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/selfservice"
@@ -26,7 +28,7 @@ type daemon struct {
 	cluster     *kube.Cluster
 	ledger      *ledger.Ledger
 	pool        *reserve.Pool
-	allocator   *allocate.Allocator
+	quota       *quota.Controller
 	manager     *hotplug.Manager
 	selfService *selfservice.Service
 	stop        func() error
@@ -52,23 +54,25 @@ func startDaemon(n *node, live *config.Live, log *slog.Logger) (*daemon, error) 
 	recorder := kube.NewRecorder(d.cluster, log)
 	pods := reserve.PodChecker{Cluster: d.cluster, Runtime: n.kubelet}
 	uptime := func() ledger.Uptime { return ledger.Uptime(time.Since(n.booted)) }
-	d.allocator = allocate.New(allocate.Dependencies{
-		Ledger: file.Ledger, Reserver: reserve.DevicePlugin{Slaves: d.pool}, Pool: d.pool, Pods: pods, Driver: n.driver,
+	d.quota = quota.New(quota.Dependencies{Ledger: file.Ledger, Cluster: d.cluster, Events: recorder.Record, Uptime: uptime, Log: log})
+	placeholders := &reserve.Placeholders{DevicePlugin: reserve.DevicePlugin{Slaves: d.pool}, Pool: d.pool}
+	allocator := allocate.New(allocate.Dependencies{
+		Ledger: file.Ledger, Reserver: placeholders, Placeholders: placeholders, Quota: d.quota, Pool: d.pool, Pods: pods, Driver: n.driver,
 		Waited: func(string, error, time.Duration) {}, Uptime: uptime, Log: log,
 	})
 	reconciler := reconcile.New(reconcile.Dependencies{
 		Ledger: file.Ledger, Pods: pods, Runtime: n.kubelet, Slaves: d.pool, Driver: n.driver, Devices: &n.kernel, Processes: &n.kernel, Files: &n.kernel,
-		IsReserving: d.allocator.IsReserving, Events: recorder.Record, Uptime: uptime, Log: log,
+		IsReserving: allocator.IsReserving, KeepForQueue: allocator.KeepForQueue, Events: recorder.Record, Uptime: uptime, Log: log,
 	})
 	d.manager = hotplug.New(hotplug.Dependencies{
-		Ledger: file.Ledger, Allocator: d.allocator, Reconciler: reconciler, Cluster: d.cluster, Driver: n.driver, Events: recorder.Record, Uptime: uptime,
+		Ledger: file.Ledger, Allocator: allocator, Reconciler: reconciler, Quota: d.quota, Cluster: d.cluster, Driver: n.driver, Events: recorder.Record, Uptime: uptime,
 	})
 	d.selfService = selfservice.New(live, d.cluster, d.manager, recorder.Record)
 
 	ctx, cancel := context.WithCancel(context.Background())
 	writeLedger := func(ctx context.Context) { file.Ledger.Run(ctx, log) }
 	var tasks sync.WaitGroup
-	for _, task := range []func(context.Context){writeLedger, d.pool.Run, recorder.Run, d.selfService.Run, d.allocator.Run, reconciler.Run} {
+	for _, task := range []func(context.Context){writeLedger, d.pool.Run, recorder.Run, d.selfService.Run, d.quota.Run, allocator.Run, reconciler.Run} {
 		tasks.Go(func() { task(ctx) })
 	}
 	d.stop = sync.OnceValue(func() error {
@@ -83,5 +87,13 @@ func startDaemon(n *node, live *config.Live, log *slog.Logger) (*daemon, error) 
 func (d *daemon) checkSynced(ctx context.Context) error {
 	_, slavesErr := d.pool.CachedSlaves()
 	_, podsErr := d.selfService.Describe(ctx)
-	return errors.Join(slavesErr, podsErr)
+	if err := errors.Join(slavesErr, podsErr); err != nil {
+		return err
+	}
+	if missing, served, err := d.quota.Uncounted(ctx); err != nil {
+		return err
+	} else if !served || missing > 0 {
+		return fmt.Errorf("GPUAttachments are served: %v, and %d are missing", served, missing)
+	}
+	return nil
 }

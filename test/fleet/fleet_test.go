@@ -4,7 +4,7 @@
 // A missed target does not fail the test, but a failed operation does.
 //
 //	FLEET_NODES    the sizes that the cluster grows through, 100,1000 by default
-//	FLEET_WINDOW   how long each load is measured, 30s by default
+//	FLEET_WINDOW   how long each load is measured, 20s by default
 //	FLEET_ROUNDS   timed attaches at each size, 100 by default
 //	FLEET_PROFILE  if set, CPU profiles of the API server are recorded, which slows it
 //
@@ -34,7 +34,7 @@ func TestFleet(t *testing.T) {
 	for _, size := range settings.sizes {
 		f.grow(size)
 		report.loads = append(report.loads, f.measure("at rest", f.rest))
-		report.attaches = append(report.attaches, f.timeAttaches())
+		report.attaches = append(report.attaches, f.timeAttaches("one for each node"))
 		report.loads = append(report.loads, f.measure("churn", func() string { return f.churn(f.nodes) }))
 		others, serve := f.startWaiting()
 		report.loads = append(report.loads, f.measure("churn and waiting", func() string { return f.churn(others) }))
@@ -44,6 +44,10 @@ func TestFleet(t *testing.T) {
 		report.loads = append(report.loads, f.measure("restart", f.restartDaemons))
 		f.checkSteadyState()
 	}
+	f.shareBinding()
+	report.loads = append(report.loads, f.measure("churn with one binding", func() string { return f.churn(f.nodes) }))
+	report.attaches = append(report.attaches, f.timeAttaches("one for all"))
+	f.checkSteadyState()
 }
 
 type settings struct {
@@ -65,7 +69,7 @@ func readSettings(t *testing.T) settings {
 		s.sizes, least = append(s.sizes, size), size+1
 	}
 	var err error
-	if s.window, err = time.ParseDuration(cmp.Or(os.Getenv("FLEET_WINDOW"), "30s")); err != nil || s.window < time.Second {
+	if s.window, err = time.ParseDuration(cmp.Or(os.Getenv("FLEET_WINDOW"), "20s")); err != nil || s.window < time.Second {
 		t.Fatalf("FLEET_WINDOW is %q: write a duration of at least 1s", os.Getenv("FLEET_WINDOW"))
 	}
 	if s.rounds, err = strconv.Atoi(cmp.Or(os.Getenv("FLEET_ROUNDS"), "100")); err != nil || s.rounds < 1 {

@@ -4,6 +4,7 @@ package fleet
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -17,7 +18,9 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
+	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
 )
@@ -98,6 +101,9 @@ func (f *fleet) grow(size int) {
 		return f.createPod(ctx, n, n.notebook(), 0)
 	})
 	forEach(f.t, added, workers, func(ctx context.Context, n *node) error {
+		if err := f.writeCredential(ctx, n); err != nil {
+			return err
+		}
 		if err := f.startAndSync(ctx, n); err != nil {
 			return err
 		}
@@ -116,7 +122,7 @@ func (f *fleet) startAndSync(ctx context.Context, n *node) (err error) {
 
 // checkSteadyState waits until the cluster itself shows one hot-plugged GPU on each node, and nothing more.
 func (f *fleet) checkSteadyState() {
-	await(f.t, "each node is ready and has one slave pod", func() error {
+	await(f.t, "each node is ready and has one GPU attached", func() error {
 		var nodes corev1.NodeList
 		var slaves corev1.PodList
 		if err := f.core.Get().Resource("nodes").Do(f.t.Context()).Into(&nodes); err != nil {
@@ -137,6 +143,29 @@ func (f *fleet) checkSteadyState() {
 				return fmt.Errorf("node %s has %d slave pods and the taints %v", n.Name, running[n.Name], n.Spec.Taints)
 			}
 		}
-		return nil
+		return f.checkObjects()
 	})
+}
+
+// checkObjects fails unless each node has one GPUAttachment, and the quotas count them all.
+func (f *fleet) checkObjects() error {
+	var objects gpuattachment.List
+	var quotas corev1.ResourceQuotaList
+	if err := errors.Join(f.admin.Get(f.t.Context(), gpuattachment.Path(""), &objects), f.admin.Get(f.t.Context(), "/api/v1/resourcequotas", &quotas)); err != nil {
+		return err
+	}
+	attached, counted := map[string]bool{}, 0
+	for _, object := range objects.Items {
+		if object.Status.State == api.StateAttached {
+			attached[object.Spec.NodeName] = true
+		}
+	}
+	for _, quota := range quotas.Items {
+		used := quota.Status.Used[gpuattachment.QuotaKey]
+		counted += int(used.Value())
+	}
+	if want := len(f.nodes); len(objects.Items) != want || len(attached) != want || counted != want {
+		return fmt.Errorf("of %d GPUAttachments, the quotas count %d, and %d nodes have one that is attached", len(objects.Items), counted, len(attached))
+	}
+	return nil
 }

@@ -27,11 +27,13 @@ type node struct {
 	name, dir, bootID string
 	booted            time.Time
 	// team is the namespace of the node's pods.
-	team    string
-	driver  fakeDriver
-	kubelet *fakeKubelet
-	kernel  fakeKernel
-	daemon  *daemon
+	team string
+	// identity has the paths of the objects that make up the node's identity, by kind.
+	identity map[string]string
+	driver   fakeDriver
+	kubelet  *fakeKubelet
+	kernel   fakeKernel
+	daemon   *daemon
 }
 
 func nodeName(number int) string { return fmt.Sprintf("gpu-%04d", number) }

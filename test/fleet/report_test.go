@@ -54,14 +54,14 @@ func row(cells ...string) string { return "| " + strings.Join(cells, " | ") + " 
 func rule(columns int) string { return strings.Repeat("|---", columns) + "|\n" }
 
 func attachTable(all []timings) string {
-	text := row("Nodes", "Attach, median", "p99", "Detach, median", "p99", "Ratio of attaches", fmt.Sprintf("At most %v x", attachTarget), "Cores of other work") + rule(8)
+	text := row("Nodes", "Self-service bindings", "Attach, median", "p99", "Detach, median", "p99", "Ratio of attaches", fmt.Sprintf("At most %v x", attachTarget), "Cores of other work") + rule(9)
 	for i, t := range all {
 		var ratio, met string
 		if i > 0 {
 			times := float64(t.attach.quantile(0.5)) / float64(all[0].attach.quantile(0.5))
 			ratio, met = fmt.Sprintf("%.2f x", times), map[bool]string{true: "yes", false: "no"}[times <= attachTarget]
 		}
-		text += row(fmt.Sprint(t.nodes), milliseconds(t.attach.quantile(0.5)), milliseconds(t.attach.quantile(0.99)),
+		text += row(fmt.Sprint(t.nodes), t.bindings, milliseconds(t.attach.quantile(0.5)), milliseconds(t.attach.quantile(0.99)),
 			milliseconds(t.detach.quantile(0.5)), milliseconds(t.detach.quantile(0.99)), ratio, met, fmt.Sprintf("%.2f", t.otherCores))
 	}
 	return text

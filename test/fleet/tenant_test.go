@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
@@ -19,6 +20,8 @@ const (
 	// teams is the number of namespaces that share the nodes. teamLabel selects them for self-service.
 	teams     = 20
 	teamLabel = "example.com/team"
+	// teamQuota is never reached, but every attach is charged to it.
+	teamQuota = 10_000
 	// image is never pulled.
 	image = "localhost/pause:1"
 )
@@ -34,6 +37,10 @@ func (c *controlPlane) createTeams() {
 	for i := range teams {
 		namespace := corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: teamName(i), Labels: map[string]string{teamLabel: teamName(i)}}}
 		testenv.Must(c.t, c.admin.Create(ctx, "/api/v1/namespaces", namespace, nil))
+		quota := corev1.ResourceQuota{
+			ObjectMeta: metav1.ObjectMeta{Name: "gpus"}, Spec: corev1.ResourceQuotaSpec{Hard: corev1.ResourceList{gpuattachment.QuotaKey: count(teamQuota)}},
+		}
+		testenv.Must(c.t, c.admin.Create(ctx, inNamespace(teamName(i), "resourcequotas"), quota, nil))
 	}
 	for i := range teams {
 		await(c.t, "the namespace can have pods", func() error { return c.admin.Get(ctx, inNamespace(teamName(i), "serviceaccounts", "default"), nil) })

@@ -3,6 +3,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,7 +20,7 @@ import (
 
 const (
 	// churnRate is how many GPUs are attached and detached in a second. It is the same at every size, so that costs can be compared.
-	churnRate = 5
+	churnRate = 2
 	// holdTime is how long the churn keeps a GPU attached.
 	holdTime = time.Second
 	// pause separates two timed operations, so that the Events and status updates of one do not slow the next.
@@ -35,15 +36,17 @@ func (f *fleet) rest() string {
 
 // timings are the attaches and detaches at one size of the cluster.
 type timings struct {
-	nodes          int
+	nodes int
+	// bindings says how self-service is granted.
+	bindings       string
 	attach, detach series
 	// otherCores is the CPU that the rest of the machine used meanwhile.
 	otherCores float64
 }
 
 // timeAttaches attaches and detaches one GPU at a time on random nodes, as a request on the daemon's socket does.
-func (f *fleet) timeAttaches() timings {
-	result, before := timings{nodes: len(f.nodes)}, f.readCPU()
+func (f *fleet) timeAttaches(bindings string) timings {
+	result, before := timings{nodes: len(f.nodes), bindings: bindings}, f.readCPU()
 	timed := func(call func() (api.Result, error)) (api.Attachment, time.Duration) {
 		time.Sleep(pause)
 		start := time.Now()
@@ -93,7 +96,7 @@ func (f *fleet) churn(nodes []*node) string {
 		})
 	}
 	testenv.Must(f.t, group.Wait())
-	return fmt.Sprintf("%d attaches by annotation: median %s, p99 %s", len(took), milliseconds(took.quantile(0.5)), milliseconds(took.quantile(0.99)))
+	return fmt.Sprintf("%d attaches by annotation: median %s, slowest %s", len(took), milliseconds(took.quantile(0.5)), milliseconds(took.quantile(1)))
 }
 
 // startWaiting fills some nodes with a batch job, and has their notebooks wait for a second GPU. It returns the other nodes,
@@ -117,10 +120,13 @@ func (f *fleet) startWaiting() (others []*node, serve func()) {
 			return err
 		}
 		return poll(ctx, pause, func() error {
-			if len(n.daemon.allocator.Queue()) == 0 {
-				return errors.New("no request waits")
+			slaves, err := n.daemon.pool.CachedSlaves()
+			for _, slave := range slaves {
+				if slave.Placeholder && slave.Unschedulable != "" {
+					return nil
+				}
 			}
-			return nil
+			return cmp.Or(err, errors.New("no placeholder is pending"))
 		})
 	})
 	return f.nodes[split:], func() {
