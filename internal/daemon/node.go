@@ -189,7 +189,7 @@ func (n *node) start() {
 		if err := n.ledger.Sync(); err != nil {
 			n.env.log.Error("the ledger on disk is out of date", "error", err)
 		}
-		for _, part := range []io.Closer{n.pool, n.runtime, n.ledgerFile} {
+		for _, part := range []io.Closer{n.cluster, n.pool, n.runtime, n.ledgerFile} {
 			_ = part.Close() // nothing is buffered
 		}
 	})
