@@ -24,14 +24,17 @@ var ErrNoNode = errors.New("the cluster does not have that node")
 type Cluster struct {
 	kubeconfig string
 	bootID     string
-	current    atomic.Pointer[credential]
+	// current has passed the checks in [Cluster.Connect].
+	current atomic.Pointer[credential]
+	// unchecked is the kubeconfig whose check the API server was too busy to answer.
+	unchecked atomic.Pointer[credential]
 	// checks has the checks in progress, by the kubeconfig's content.
 	checks singleflight.Group
 	// answered is closed and replaced whenever the API server has answered a request of the Cluster's.
 	answered atomic.Pointer[chan struct{}]
 }
 
-// credential is a kubeconfig that has passed the checks in [Cluster.Connect].
+// credential is the content of a kubeconfig, and a client for it.
 type credential struct {
 	text   []byte
 	client *Client
@@ -77,14 +80,18 @@ func (c *Cluster) accept(ctx context.Context, text []byte) (*Client, error) {
 	if known != nil && bytes.Equal(known.text, text) {
 		return known.client, nil // another check has just ended
 	}
-	client, err := Open(c.kubeconfig)
+	client, err := c.open(text)
 	if err != nil {
 		return nil, api.Errorf(api.ErrUnavailable, "%w: %s", err, advice.NewCredential())
 	}
 	if err = refuseAdmin(ctx, client); err == nil {
 		err = c.checkNode(ctx, client)
 	}
-	if err != nil {
+	if errors.Is(err, context.DeadlineExceeded) || apierrors.IsTooManyRequests(err) {
+		// A new connection for each attempt would add TLS handshakes to the load of a server that is already too slow.
+		c.unchecked.Store(&credential{text: text, client: client})
+		return nil, err
+	} else if err != nil {
 		client.closeIdle()
 		return nil, err
 	}
@@ -97,10 +104,23 @@ func (c *Cluster) accept(ctx context.Context, text []byte) (*Client, error) {
 	return client, nil
 }
 
+// open returns a client for the kubeconfig, whose content is text. It is that of the last check if the server was too busy for that.
+func (c *Cluster) open(text []byte) (*Client, error) {
+	if last := c.unchecked.Swap(nil); last != nil {
+		if bytes.Equal(last.text, text) {
+			return last.client, nil
+		}
+		last.client.closeIdle()
+	}
+	return Open(c.kubeconfig)
+}
+
 // Close ends the connections that no request is using. They would otherwise stay open for minutes.
 func (c *Cluster) Close() error {
-	if known := c.current.Load(); known != nil {
-		known.client.closeIdle()
+	for _, known := range []*credential{c.current.Load(), c.unchecked.Load()} {
+		if known != nil {
+			known.client.closeIdle()
+		}
 	}
 	return nil
 }

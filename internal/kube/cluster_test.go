@@ -140,3 +140,31 @@ func TestCloseEndsTheConnection(t *testing.T) {
 		return closed.Load()
 	})
 }
+
+func TestACheckThatTheServerWasTooBusyForIsRepeatedOnTheSameConnection(t *testing.T) {
+	c := newCluster(t)
+	server := httptest.NewUnstartedServer(c.ServeMux)
+	server.EnableHTTP2 = true // HTTP/1.1 gives up a connection whose response was not read to its end
+	server.StartTLS()
+	defer server.Close()
+	testenv.WriteKubeconfig(t, c.kubeconfig, server, "gpu-7", ownToken)
+	var busy atomic.Bool
+	from := make(chan string, 2)
+	c.HandleFunc("GET /api/v1/nodes/gpu-7", func(w http.ResponseWriter, r *http.Request) {
+		if from <- r.RemoteAddr; busy.Load() {
+			w.WriteHeader(http.StatusTooManyRequests)
+			testenv.Reply(w, map[string]any{"kind": "Status", "code": http.StatusTooManyRequests, "details": map[string]int{"retryAfterSeconds": 60}})
+		} else {
+			replyNode(w, "gpu-7")
+		}
+	})
+	busy.Store(true)
+	if _, _, err := c.Connect(t.Context()); err == nil || c.NodeName() != "" {
+		t.Fatalf("the credential was accepted unchecked, for the node %q", c.NodeName())
+	}
+	busy.Store(false)
+	c.client(t)
+	if first, second := <-from, <-from; first != second {
+		t.Errorf("the checks came from %s and %s", first, second)
+	}
+}
