@@ -73,6 +73,12 @@ func New(deps Dependencies) *Controller {
 	}
 }
 
+// HasSynced reports whether the node's objects have been listed. It never calls the API server.
+func (c *Controller) HasSynced() bool {
+	on, _, _ := c.objects.state()
+	return on
+}
+
 func (c *Controller) locked(do func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
