@@ -5,7 +5,6 @@ package fleet
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"path/filepath"
 	"sync"
@@ -87,13 +86,8 @@ func startDaemon(n *node, live *config.Live, log *slog.Logger) (*daemon, error) 
 func (d *daemon) checkSynced(ctx context.Context) error {
 	_, slavesErr := d.pool.CachedSlaves()
 	_, podsErr := d.selfService.Describe(ctx)
-	if err := errors.Join(slavesErr, podsErr); err != nil {
-		return err
+	if !d.quota.HasSynced() {
+		return errors.New("the GPUAttachments have not been listed")
 	}
-	if missing, served, err := d.quota.Uncounted(ctx); err != nil {
-		return err
-	} else if !served || missing > 0 {
-		return fmt.Errorf("GPUAttachments are served: %v, and %d are missing", served, missing)
-	}
-	return nil
+	return errors.Join(slavesErr, podsErr)
 }

@@ -33,6 +33,8 @@ type load struct {
 	// requests are counted by verb and resource, when they end. So they leave out the watches that are still open.
 	requests                  map[string]float64
 	daemonRequests, throttled float64
+	// abandoned are those of the throttled requests that timed out or were cancelled while they were queued.
+	abandoned float64
 	// These are from the end of the work.
 	watches, liveBytes, residentBytes float64
 	connections                       int
@@ -56,6 +58,8 @@ func (f *fleet) measure(name string, work func() (outcome string)) load {
 	l.took, l.cores = end.at.Sub(start.at), end.coresSince(start)
 	l.requests = after.increase(before, requestsMetric, "verb", "resource", "subresource")
 	l.throttled = after.increase(before, requestsMetric, "code")["429"]
+	rejected := after.increase(before, rejectedMetric, "reason")
+	l.abandoned = rejected["time-out"] + rejected["cancelled"]
 	l.daemonRequests = after.increase(before, dispatchedMetric, "flow_schema")[daemonsFlow]
 
 	// Go keeps freed memory for a while, so only what is left after a garbage collection can be compared between loads.

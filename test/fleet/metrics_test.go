@@ -40,6 +40,7 @@ func (c *controlPlane) scrape() metrics {
 const (
 	requestsMetric   = "apiserver_request_total"
 	dispatchedMetric = "apiserver_flowcontrol_dispatched_requests_total"
+	rejectedMetric   = "apiserver_flowcontrol_rejected_requests_total"
 	watchesMetric    = "apiserver_longrunning_requests"
 	heapMetric       = "go_memstats_heap_alloc_bytes"
 	stackMetric      = "go_memstats_stack_inuse_bytes"

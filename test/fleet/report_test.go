@@ -94,6 +94,7 @@ func loadTable(loads []load) string {
 	}
 	addRate("the daemons' requests a second, with new watches", func(l load) float64 { return l.daemonRequests })
 	add("answers with status 429", "%.0f", func(l load) any { return l.throttled })
+	add("- after a timeout in the queue", "%.0f", func(l load) any { return l.abandoned })
 	add("open watches", "%.0f", func(l load) any { return l.watches })
 	add("connections", "%d", func(l load) any { return l.connections })
 	add("the API server's live heap and stacks, MiB", "%.0f", func(l load) any { return l.liveBytes / (1 << 20) })
