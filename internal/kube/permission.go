@@ -33,7 +33,8 @@ func (p Permission) String() string {
 	return text
 }
 
-func (p Permission) withVerbs(verbs ...string) (list []Permission) {
+// WithVerbs returns a copy of the permission for each verb.
+func (p Permission) WithVerbs(verbs ...string) (list []Permission) {
 	for _, p.Verb = range verbs {
 		list = append(list, p)
 	}
@@ -45,7 +46,7 @@ const PolicyGroup = "admissionregistration.k8s.io"
 
 // Permissions returns the permissions that the daemon needs. Setup builds its roles from this list.
 func Permissions() []Permission {
-	list := append(Permission{Resource: "pods", Namespace: SlaveNamespace}.withVerbs("create", "get", "list", "watch", "patch", "delete"),
+	list := append(Permission{Resource: "pods", Namespace: SlaveNamespace}.WithVerbs("create", "get", "list", "watch", "patch", "delete"),
 		Permission{Verb: "get", Resource: "pods"},
 		Permission{Verb: "get", Resource: "nodes"},
 		Permission{Verb: "create", Resource: "events"},
@@ -63,13 +64,13 @@ func Permissions() []Permission {
 // QuotaPermissions returns the part of [Permissions] that is for GPUAttachments. Without it the daemon works, but obeys no quota.
 func QuotaPermissions() []Permission {
 	objects := Permission{Group: gpuattachment.Group, Resource: gpuattachment.Resource}
-	return append(objects.withVerbs("create", "list", "watch", "update", "delete"), Permission{Verb: "list", Resource: "resourcequotas"})
+	return append(objects.WithVerbs("create", "list", "watch", "update", "delete"), Permission{Verb: "list", Resource: "resourcequotas"})
 }
 
 // SelfServicePermissions returns the additional permissions that self-service needs. RBAC cannot confine a list of pods to one node,
 // so only `setup --self-service` grants them.
 func SelfServicePermissions() []Permission {
-	return slices.Concat(Permission{Resource: "pods"}.withVerbs("list", "watch"), Permission{Resource: "namespaces"}.withVerbs("get", "list", "watch"))
+	return slices.Concat(Permission{Resource: "pods"}.WithVerbs("list", "watch"), Permission{Resource: "namespaces"}.WithVerbs("get", "list", "watch"))
 }
 
 // Missing returns the permissions that the client lacks.

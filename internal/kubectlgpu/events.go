@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/util/resourceversion"
 	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
@@ -32,8 +33,8 @@ func (c *cluster) events(ctx context.Context, pod *corev1.Pod) ([]corev1.Event, 
 	events, err := list[corev1.Event](ctx, c, collection{"events", pod.Namespace}, ourEvents(pod))
 	// Timestamps have whole seconds. The daemon creates its Events in order and never updates one, so resource versions break ties.
 	slices.SortFunc(events, func(a, b corev1.Event) int {
-		return cmp.Or(a.LastTimestamp.Compare(b.LastTimestamp.Time),
-			cmp.Compare(len(a.ResourceVersion), len(b.ResourceVersion)), cmp.Compare(a.ResourceVersion, b.ResourceVersion))
+		byVersion, _ := resourceversion.CompareResourceVersion(a.ResourceVersion, b.ResourceVersion)
+		return cmp.Or(a.LastTimestamp.Compare(b.LastTimestamp.Time), byVersion)
 	})
 	return events, err
 }

@@ -81,11 +81,7 @@ func ownWarnings(warnings []api.Warning) []api.Warning {
 	})
 }
 
-// withoutSlavePods leaves out the names of slave pods, because a slave pod that was moved is named after its earlier pod.
+// withoutSlavePods never returns nil, so that JSON shows an empty list as [].
 func withoutSlavePods(list []api.Attachment) []api.Attachment {
-	list = append([]api.Attachment{}, list...)
-	for i := range list {
-		list[i].SlavePod = ""
-	}
-	return list
+	return append([]api.Attachment{}, target.WithoutSlavePods(list)...)
 }

@@ -90,6 +90,11 @@ func match(gpus []gpu, objects []*gpuattachment.GPUAttachment) (_ []gpu, surplus
 	return gpus, surplus
 }
 
+// attachmentsWithoutObjects returns the GPUs that are reserved already, and have no object.
+func attachmentsWithoutObjects(gpus []gpu) []gpu {
+	return slices.DeleteFunc(slices.Clone(gpus), func(g gpu) bool { return g.object != nil || g.request != nil })
+}
+
 // isOwned reports whether the GPU's object exists, and will stay for as long as the GPU's pod does.
 func (g gpu) isOwned() bool {
 	return g.object != nil && g.object.Spec.PodUID == g.spec.PodUID && len(g.object.OwnerReferences) > 0

@@ -89,7 +89,7 @@ func (c *Controller) plan(namespace string) (gpus []gpu, surplus []*gpuattachmen
 
 // sync makes a namespace's objects match the ledger. It creates none for a request, since only [Controller.Acquire] may do that.
 func (c *Controller) sync(ctx context.Context, namespace string) (err error) {
-	if on, _, _ := c.objects.state(); !on {
+	if !c.HasSynced() {
 		return nil
 	}
 	unlock, err := c.locks.Lock(ctx, namespace)
@@ -98,7 +98,7 @@ func (c *Controller) sync(ctx context.Context, namespace string) (err error) {
 	}
 	defer unlock()
 	gpus, surplus := c.plan(namespace)
-	c.createMissing(ctx, namespace, slices.DeleteFunc(slices.Clone(gpus), func(g gpu) bool { return g.object != nil || g.request != nil }))
+	c.createMissing(ctx, namespace, attachmentsWithoutObjects(gpus))
 	for _, o := range surplus {
 		if c.mayStillBeNeeded(o) {
 			c.queue.AddAfter(namespace, time.Second)
@@ -130,7 +130,7 @@ func (c *Controller) Uncounted(ctx context.Context) (n int, on bool, err error) 
 	}
 	for _, list := range c.deps.Ledger.View().Attachments.GroupBy(func(a ledger.Attachment) string { return a.Target.Namespace }) {
 		gpus, _ := c.plan(list[0].Target.Namespace)
-		n += len(slices.DeleteFunc(gpus, func(g gpu) bool { return g.object != nil || g.request != nil }))
+		n += len(attachmentsWithoutObjects(gpus))
 	}
 	return n, true, nil
 }

@@ -23,7 +23,7 @@ func (w *worker) withRequestInfo(ctx context.Context, j job, e target.Event, rep
 	if err != nil {
 		return e // an empty list would say that the pod has no GPUs
 	}
-	reply.Attachments, reply.Result.Attachments = withoutSlavePods(attachments), withoutSlavePods(reply.Result.Attachments)
+	reply.Attachments, reply.Result.Attachments = target.WithoutSlavePods(attachments), target.WithoutSlavePods(reply.Result.Attachments)
 	text, _ := json.Marshal(reply) // a Reply has no field that can fail to encode
 	e.Request.Reply = string(text)
 	return e
@@ -58,13 +58,4 @@ func (w *worker) reply(ctx context.Context, j job, reason string, reply annotati
 	e := target.Event{Reason: reason, Message: message, Request: target.RequestInfo{Final: true}}
 	w.replies.reset() // a client may use an ID again
 	w.replies.recordOnce(j.replyID, w.withRequestInfo(ctx, j, e, reply))
-}
-
-// withoutSlavePods leaves out the names of slave pods, because a slave pod that was moved is named after its earlier pod.
-func withoutSlavePods(list []api.Attachment) []api.Attachment {
-	list = slices.Clone(list)
-	for i := range list {
-		list[i].SlavePod = ""
-	}
-	return list
 }

@@ -30,11 +30,8 @@ func crd() object {
 
 // readerRole lets everyone who may see a namespace's pods see its GPUAttachments. No built-in role but cluster-admin can write them.
 func readerRole() object {
-	var permissions []kube.Permission
-	for _, verb := range []string{"get", "list", "watch"} {
-		permissions = append(permissions, kube.Permission{Verb: verb, Group: gpuattachment.Group, Resource: gpuattachment.Resource})
-	}
-	role := clusterRole("gpuhotplug:view", permissions)
+	objects := kube.Permission{Group: gpuattachment.Group, Resource: gpuattachment.Resource}
+	role := clusterRole("gpuhotplug:view", objects.WithVerbs("get", "list", "watch"))
 	role.SetLabels(map[string]string{"rbac.authorization.k8s.io/aggregate-to-view": "true"}) // edit and admin include view
 	return role
 }
