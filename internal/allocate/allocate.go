@@ -26,7 +26,8 @@ func (t *Ticket) Allocate(ctx context.Context, prepare func(context.Context) err
 	defer t.setState(served)
 	ctx, cancel := t.withTimeout(context.WithoutCancel(ctx))
 	defer cancel()
-	// The quota is acquired meanwhile. A reservation waits for that only if it could cost another pod or request its GPU.
+	// The quota is acquired in parallel with the reservation, which saves time. It is acquired first if the reservation
+	// could preempt a pod, hold every free GPU or take a placeholder, since a request over its quota must do none of those.
 	acquired := sync.OnceValue(func() error { return t.acquireQuota(ctx, false) })
 	go acquired() //nolint:errcheck // the later calls return the error
 	if err = prepare(ctx); err == nil && (t.request.Pod.Priority.Preempts || t.entry.selective || len(a.deps.Placeholders.Names()) > 0) {

@@ -66,9 +66,9 @@ func (a *Allocator) KeepForQueue(ctx context.Context, slaves []string) []string 
 }
 
 // allocationsWithoutPlaceholders leaves out the placeholders, whose GPUs are free for the queue.
-// A slave pod that has only just become one is still its last attachment's.
+// A slave pod that has just become a placeholder stays allocated until its previous attachment has left the ledger.
 func (a *Allocator) allocationsWithoutPlaceholders(ctx context.Context) (reserve.Allocations, error) {
-	before := a.deps.Placeholders.Names() // one can go, or come, during the call
+	before := a.deps.Placeholders.Names() // a placeholder can be created or deleted during the call to the kubelet
 	allocations, err := a.deps.Pool.Allocations(ctx)
 	placeholders, attached := slices.Concat(before, a.deps.Placeholders.Names()), a.deps.Ledger.View().Attachments.SlavePods()
 	return without(allocations, func(b reserve.Allocation) bool {
@@ -82,7 +82,7 @@ func (a *Allocator) runPlaceholders(ctx context.Context) {
 	var cordonChecked time.Time
 	for ctx.Err() == nil {
 		queueChanged, slavesChanged := a.queue.changed.Next(), a.deps.Pool.Changed()
-		// A drain does not evict a pending pod, which can get a GPU afterwards, or preempt.
+		// A drain does not evict pending pods, so a placeholder could still take a GPU or preempt a pod on a cordoned node.
 		switch list := a.deps.Placeholders.List(); {
 		case len(list) == 0:
 			cordoned, cordonChecked = false, time.Now()
@@ -134,7 +134,8 @@ func (t *Ticket) wantsPlaceholders(ctx context.Context, cause error) bool {
 	case t.entry.Count == 1 || !t.request.Pod.Priority.Preempts:
 		return true
 	}
-	// Each placeholder preempts by itself, which would be in vain unless all can. A lower pod that gets a GPU meanwhile is one more victim.
+	// The scheduler preempts for each placeholder separately, which is wasted unless the request can get all of its GPUs.
+	// Waiting without placeholders loses nothing: a lower-priority pod that takes a GPU meanwhile can be preempted later.
 	polled := t.allocator.poll(ctx)
 	if polled.err != nil {
 		return t.entry.wantsPlaceholders

@@ -207,7 +207,7 @@ func (t *Ticket) holdOff(failure error) {
 	var pause time.Duration
 	switch _, refused := errors.AsType[*refusal](failure); {
 	case refused && t.failure == nil: // the first attempt was made without a poll
-	case isOverQuota(failure): // the quota has its own pace
+	case isOverQuota(failure): // no pause, because Quota.Acquire limits its own calls to the API server
 	case errors.Is(failure, errCordoned):
 		pause = CordonPoll
 	case isSchedulerRefusal(failure):

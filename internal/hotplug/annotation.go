@@ -55,7 +55,8 @@ func (m *Manager) ServeAnnotation(ctx context.Context, req target.AnnotationRequ
 	served := ledger.AnnotationRequest{Pod: pod, Count: req.Count, RequestID: req.RequestID}
 	result, err := m.scaleAnnotated(ctx, want)
 	if err != nil {
-		// Whoever set a limit to the wait has been told of the failure, and must not get the GPUs later. A surplus is still returned.
+		// A request with a limited wait is recorded as served, so that it does not get its GPUs after it was reported as failed.
+		// A request that only returns GPUs is still retried.
 		if req.Wait != nil && record.Due > 0 && ctx.Err() == nil {
 			err = errors.Join(err, m.recordAnnotation(served))
 		}

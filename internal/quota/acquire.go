@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// contentionTime is how long a request is retried for while its quota may only look full.
+	// contentionTime is how long a refused request is retried, if attaches in progress or recent deletes may be what fills the quota.
 	contentionTime = 3 * time.Second
 	// roomPoll is the time between two calls to the API server for a request that waits for room.
 	roomPoll = 2 * time.Second
@@ -71,7 +71,7 @@ func (c *Controller) indexOf(id string) int {
 	return slices.IndexFunc(c.requests, func(r Request) bool { return r.ID == id })
 }
 
-// acquireOrRetry lets exactly as many requests pass as fit. The admission alone would refuse too many: two requests can each get
+// acquireOrRetry lets exactly as many requests pass as fit. Quota admission alone would refuse too many: two requests can each get
 // half of their objects, and an object is still charged for a moment after its GPU was returned.
 func (c *Controller) acquireOrRetry(ctx context.Context, req Request) error {
 	backoff := wait.Backoff{Duration: 30 * time.Millisecond, Factor: 1.5, Jitter: 3, Steps: math.MaxInt, Cap: 200 * time.Millisecond}
@@ -92,8 +92,8 @@ func (c *Controller) acquireOrRetry(ctx context.Context, req Request) error {
 	}
 }
 
-// explain says in plain words why the admission has refused n objects, and whether that holds however the attaches in progress end.
-// It falls back on the admission's words, since OpenShift also has quotas that are not in the namespace.
+// explain rewords quota admission's refusal of n objects. full says that they would not fit even if every attach in progress failed.
+// It keeps the original message if no ResourceQuota explains it, since OpenShift also has quotas that are not in the namespace.
 func (c *Controller) explain(ctx context.Context, namespace string, n int, refusal *Exceeded) (full bool, _ error) {
 	quotas, quotasErr := c.quotas(ctx, namespace)
 	confirmed, countErr := c.countConfirmed(ctx, namespace)

@@ -82,7 +82,8 @@ func (c *Controller) splitDeleted(ctx context.Context, namespace string, gpus []
 	return older, deleted
 }
 
-// reclaimIfFull takes GPUs back if others have got their room in the quota. The admission's refusal is no proof of that.
+// reclaimIfFull takes GPUs back if others have got their room in the quota. A refused create does not prove that,
+// because the quota's status can still count objects that were deleted.
 func (c *Controller) reclaimIfFull(ctx context.Context, namespace string, gpus []gpu, r *repair) {
 	quotas, quotasErr := c.quotas(ctx, namespace)
 	confirmed, countErr := c.countConfirmed(ctx, namespace)

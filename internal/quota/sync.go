@@ -71,7 +71,7 @@ func (c *Controller) enqueueAll() {
 	}
 }
 
-// plan matches a namespace's GPUs with its objects, and remembers which of both have had a match.
+// plan matches a namespace's GPUs with its objects, and records that each matched object is in use and each matched GPU is counted.
 func (c *Controller) plan(namespace string) (gpus []gpu, surplus []*gpuattachment.GPUAttachment) {
 	c.mu.Lock() // a request ends only after its attachments are in the ledger, so both are read under the lock
 	defer c.mu.Unlock()

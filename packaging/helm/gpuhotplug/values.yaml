@@ -111,5 +111,5 @@ grafanaDashboard:
   # The labels by which the sidecar selects dashboards.
   labels:
     grafana_dashboard: "1"
-  # For example, the annotation that the sidecar takes a folder's name from.
+  # For example, the annotation that tells Grafana's sidecar where in Grafana to put the dashboard.
   annotations: {}
