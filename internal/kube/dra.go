@@ -1,0 +1,30 @@
+package kube
+
+import "strings"
+
+// These name what gpuhotplug uses of Dynamic Resource Allocation (DRA).
+const (
+	// DRAGroup is the API group of ResourceClaims, ResourceSlices and DeviceClasses.
+	DRAGroup = "resource.k8s.io"
+	// DRADriver is the name of NVIDIA's DRA driver for GPUs.
+	DRADriver = "gpu.nvidia.com"
+	// SlaveClaim is what a slave pod's spec calls its ResourceClaim, and the name of that claim's only request.
+	SlaveClaim = "gpu"
+)
+
+// ClaimName returns the name of a slave pod's ResourceClaim. It includes the node, so that the admission policies can keep
+// a node from creating or using another node's claim. A slave pod's name has no dot.
+func ClaimName(slave, node string) string {
+	return slave + "." + strings.ReplaceAll(LabelValue(node), ".-", "--") // a shortened name can have a dot before its hash
+}
+
+// DRAPermissions returns the part of [Permissions] that only a node with DRA needs. RBAC cannot confine a list of ResourceSlices to one node.
+// The daemon deletes no claim, because each is owned by its slave pod. It reads other pods' claims to recognise admin access.
+func DRAPermissions() []Permission {
+	return append(Permission{Group: DRAGroup, Resource: "resourceclaims", Namespace: SlaveNamespace}.WithVerbs("create", "list", "watch"),
+		Permission{Verb: "get", Group: DRAGroup, Resource: "resourceclaims"},
+		Permission{Verb: "get", Group: DRAGroup, Resource: "deviceclasses"},
+		Permission{Verb: "list", Group: DRAGroup, Resource: "resourceslices"},
+		Permission{Verb: "watch", Group: DRAGroup, Resource: "resourceslices"},
+	)
+}
