@@ -176,7 +176,7 @@ func (t *Ticket) newAttachments() (list ledger.Attachments) {
 }
 
 func (t *Ticket) reserveRequest(list ledger.Attachments, p plan) reserve.Request {
-	req := reserve.Request{Claim: claimFor(list[0], t.request.Pod), Free: p.free, Selective: len(p.avoid) > 0}
+	req := reserve.Request{Spec: specFor(list[0], t.request.Pod), Free: p.free, Selective: len(p.avoid) > 0}
 	for _, a := range list {
 		req.Wants = append(req.Wants, func(id string) bool {
 			// The ledger is read again, since another attachment's slave pod can be lost at any moment.
@@ -186,8 +186,8 @@ func (t *Ticket) reserveRequest(list ledger.Attachments, p plan) reserve.Request
 	return req
 }
 
-func claimFor(a ledger.Attachment, pod target.Pod) reserve.Claim {
-	return reserve.Claim{Target: a.Target, Gang: a.Gang, Terms: a.Terms, Resource: a.Resource, Grace: pod.Grace, Priority: pod.Priority}
+func specFor(a ledger.Attachment, pod target.Pod) reserve.Spec {
+	return reserve.Spec{Target: a.Target, Gang: a.Gang, Terms: a.Terms, Resource: a.Resource, Grace: pod.Grace, Priority: pod.Priority}
 }
 
 // reserve gets the GPUs, and moves the attachments to Granting once the quota is acquired.

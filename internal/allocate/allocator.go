@@ -31,8 +31,8 @@ type Reserver interface {
 type Placeholders interface {
 	List() []reserve.Slave
 	Names() []string
-	Sync(ctx context.Context, wanted func() ([]reserve.Claim, bool)) error
-	Keep(ctx context.Context, slaves []string, wanted []reserve.Claim) []string
+	Sync(ctx context.Context, wanted func() ([]reserve.Spec, bool)) error
+	Keep(ctx context.Context, slaves []string, wanted []reserve.Spec) []string
 }
 
 // Pool is the node's devices as the kubelet and the API server see them. See [reserve.Pool].

@@ -23,26 +23,26 @@ const (
 
 // rank orders the queue. Our own PriorityClass is above all others.
 func (e entry) rank() int32 {
-	if !e.claim.Priority.FromTarget {
+	if !e.spec.Priority.FromTarget {
 		return math.MaxInt32
 	}
-	return e.claim.Priority.Value
+	return e.spec.Priority.Value
 }
 
-// wantedPlaceholders returns a claim for each GPU that the scheduler should give to the queue next.
+// wantedPlaceholders returns a spec for each GPU that the scheduler should give to the queue next.
 // A pod cannot ask for a particular GPU, so a request that names its GPUs gets no placeholder. Nor does a request for several GPUs
 // that has yielded, since it would keep GPUs idle while it collects them.
-func wantedPlaceholders(queue []entry, now ledger.Uptime) (claims []reserve.Claim) {
+func wantedPlaceholders(queue []entry, now ledger.Uptime) (specs []reserve.Spec) {
 	counts, grace := map[string]int{}, time.Duration(0)
 	for _, e := range queue {
 		if e.state != waiting || !e.wantsPlaceholders || len(e.named) > 0 || e.yielded(now) && e.Count > 1 || counts[e.Resource]+e.Count > e.capacity {
 			continue
 		}
 		counts[e.Resource] += e.Count
-		grace = max(grace, e.claim.Grace) // the scheduler may bind this placeholder first, and an earlier request then takes it
-		claims = append(claims, slices.Repeat([]reserve.Claim{{Resource: e.Resource, Grace: grace, Priority: e.claim.Priority}}, e.Count)...)
+		grace = max(grace, e.spec.Grace) // the scheduler may bind this placeholder first, and an earlier request then takes it
+		specs = append(specs, slices.Repeat([]reserve.Spec{{Resource: e.Resource, Grace: grace, Priority: e.spec.Priority}}, e.Count)...)
 	}
-	return claims
+	return specs
 }
 
 // leavePlaceholders reports whether the placeholders must stay as they are for a moment.
@@ -54,7 +54,7 @@ func leavePlaceholders(queue []entry, attachments ledger.Attachments, now ledger
 		return true
 	}
 	// An unused on-demand GPU is returned as soon as a request waits, and then no pod needs to be preempted.
-	first := slices.IndexFunc(queue, func(e entry) bool { return e.wantsPlaceholders && e.claim.Priority.Preempts })
+	first := slices.IndexFunc(queue, func(e entry) bool { return e.wantsPlaceholders && e.spec.Priority.Preempts })
 	return first >= 0 && now < queue[first].Since+ledger.Uptime(returnTime) && attachments.Any(func(a ledger.Attachment) bool {
 		return a.IsFromPod() && !a.Terms.Kept || a.Phase == ledger.Revoking || a.Phase == ledger.Releasing
 	})
@@ -106,19 +106,19 @@ func (a *Allocator) runPlaceholders(ctx context.Context) {
 	// Without a daemon, a placeholder would keep a GPU idle.
 	cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTime)
 	defer cancel()
-	_ = a.deps.Placeholders.Sync(cleanup, func() ([]reserve.Claim, bool) { return nil, true }) // the next start deletes what is left
+	_ = a.deps.Placeholders.Sync(cleanup, func() ([]reserve.Spec, bool) { return nil, true }) // the next start deletes what is left
 }
 
 // SyncPlaceholders creates and deletes placeholders once.
 func (a *Allocator) SyncPlaceholders(ctx context.Context, cordoned bool) error {
-	wanted := func() ([]reserve.Claim, bool) {
+	wanted := func() ([]reserve.Spec, bool) {
 		queue, now := a.queue.list(), a.deps.Uptime()
 		if cordoned {
 			return nil, true
 		}
 		return wantedPlaceholders(queue, now), !leavePlaceholders(queue, a.deps.Ledger.View().Attachments, now)
 	}
-	if claims, _ := wanted(); len(claims) == 0 && len(a.deps.Placeholders.List()) == 0 {
+	if specs, _ := wanted(); len(specs) == 0 && len(a.deps.Placeholders.List()) == 0 {
 		return nil
 	}
 	return a.deps.Placeholders.Sync(ctx, wanted)

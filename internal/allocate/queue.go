@@ -50,8 +50,8 @@ type entry struct {
 	waits bool
 	// terms say who asked.
 	terms target.Terms
-	// claim has the grace period and the priority of the request's pod.
-	claim reserve.Claim
+	// spec has the grace period and the priority of the request's pod.
+	spec reserve.Spec
 	// wantsPlaceholders says that the request lacks nothing but free GPUs. capacity is how many the node has in all.
 	wantsPlaceholders bool
 	capacity          int

@@ -81,7 +81,7 @@ func (a *Allocator) newTicket(req Request) *Ticket {
 	t.entry = entry{
 		QueueEntry: ledger.QueueEntry{Request: req.ID, Resource: req.Resource, Count: max(req.Count, len(req.GPUs)), Since: req.Arrived},
 		target:     req.Target, waits: req.Waits(), terms: req.Terms, total: req.Total, namespaceLimit: req.NamespaceLimit, podLimit: req.PodLimit,
-		claim: reserve.Claim{Grace: req.Pod.Grace, Priority: req.Pod.Priority},
+		spec: reserve.Spec{Grace: req.Pod.Grace, Priority: req.Pod.Priority},
 	}
 	return t
 }

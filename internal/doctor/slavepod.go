@@ -35,14 +35,14 @@ func nodeState(node *corev1.Node) (found findings) {
 }
 
 func (c checker) dryRunSlavePod(ctx context.Context, offered []reserve.Device, noPods bool) findings {
-	claim := reserve.Claim{Target: target.Target{Namespace: corev1.NamespaceDefault, Pod: "doctor", PodUID: "none", Container: "none"}}
+	spec := reserve.Spec{Target: target.Target{Namespace: corev1.NamespaceDefault, Pod: "doctor", PodUID: "none", Container: "none"}}
 	if len(offered) > 0 {
-		claim.Resource = offered[0].Resource
+		spec.Resource = offered[0].Resource
 	}
-	err := c.parts.Pool.DryRun(ctx, claim, 1)
+	err := c.parts.Pool.DryRun(ctx, spec, 1)
 	// Some runtimes report their sandbox image only while a pod is running. During a real attach, the target pod is.
 	if errors.Is(err, api.ErrUnsupported) && noPods {
-		err = c.parts.Pool.WithImage("pause").DryRun(ctx, claim, 1)
+		err = c.parts.Pool.WithImage("pause").DryRun(ctx, spec, 1)
 	}
 	if err != nil {
 		return fail(explain(err))

@@ -210,7 +210,7 @@ func TestADetachDoesNotSucceedPastAnOrphanedSlavePod(t *testing.T) {
 	d := newDaemon(t)
 	c := d.createPod(pod{name: "nb"}).target("main")
 	d.reconcileAll()
-	if _, err := d.CreateSlaves(t.Context(), reserve.Claim{Target: c}, 1, 1); err != nil {
+	if _, err := d.CreateSlaves(t.Context(), reserve.Spec{Target: c}, 1, 1); err != nil {
 		t.Fatal(err)
 	}
 	d.down[driver] = true

@@ -42,7 +42,7 @@ func (w *world) Allocatable(ctx context.Context) ([]reserve.Device, error) {
 	})
 }
 
-func (w *world) DryRun(context.Context, reserve.Claim, int) error {
+func (w *world) DryRun(context.Context, reserve.Spec, int) error {
 	return w.call(apiServer, func() error { return nil })
 }
 
@@ -81,7 +81,7 @@ func (w *world) OwnerGone(context.Context, reserve.Slave) (bool, error) {
 	return ask(w, apiServer, func() bool { return w.nodeReplaced })
 }
 
-func (w *world) CheckRoom(context.Context, reserve.Claim, int, int) error {
+func (w *world) CheckRoom(context.Context, reserve.Spec, int, int) error {
 	return w.call(apiServer, func() error {
 		if w.noRoom {
 			return api.Errorf(api.ErrInsufficient, "Insufficient cpu")
@@ -105,7 +105,7 @@ type (
 func (worldPool) Prefetch(context.Context)  {}
 func (worldDevices) Prefetch(container.Ref) {}
 
-func (w *world) CreateSlaves(ctx context.Context, claim reserve.Claim, pods, gpusEach int) (made []reserve.Reservation, err error) {
+func (w *world) CreateSlaves(ctx context.Context, spec reserve.Spec, pods, gpusEach int) (made []reserve.Reservation, err error) {
 	w.mu.Lock()
 	w.creates++
 	scheduling := w.scheduling
@@ -120,7 +120,7 @@ func (w *world) CreateSlaves(ctx context.Context, claim reserve.Claim, pods, gpu
 			if w.cordoned {
 				return api.Errorf(api.ErrDenied, "the node is cordoned")
 			}
-			s := w.newSlave(claim, gpusEach)
+			s := w.newSlave(spec, gpusEach)
 			if free := w.free(); len(free) >= gpusEach && !w.noRoom {
 				s.Admitted, s.gpus = true, free[:gpusEach]
 			}
@@ -176,7 +176,7 @@ func (w *world) awaitKubelet(name string) {
 	}
 }
 
-func (w *world) Relabel(_ context.Context, name string, claim reserve.Claim) error {
+func (w *world) Relabel(_ context.Context, name string, spec reserve.Spec) error {
 	return w.call(apiServer, func() error {
 		s := w.slaves[name]
 		if s == nil {
@@ -186,9 +186,9 @@ func (w *world) Relabel(_ context.Context, name string, claim reserve.Claim) err
 			return api.Errorf(api.ErrDenied, "pods cannot be patched")
 		}
 		if s.Placeholder {
-			s.Gang = claim.Gang
+			s.Gang = spec.Gang
 		}
-		s.Target, s.Terms, s.Placeholder = claim.Target, claim.Terms, claim.Target == target.Target{}
+		s.Target, s.Terms, s.Placeholder = spec.Target, spec.Terms, spec.Target == target.Target{}
 		w.announce()
 		return nil
 	})

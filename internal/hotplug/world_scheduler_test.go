@@ -16,13 +16,13 @@ import (
 
 // The world as the scheduler's queue and the namespaces' quota.
 
-func (w *world) newSlave(claim reserve.Claim, gpus int) *slave {
+func (w *world) newSlave(spec reserve.Spec, gpus int) *slave {
 	s := &slave{Slave: reserve.Slave{
-		Name: fmt.Sprintf("slave-%04d", w.next()), Node: nodeName, Target: claim.Target, Gang: claim.Gang, Terms: claim.Terms, Resource: claim.Resource,
-		Created: time.Now(), GPUs: gpus, Grace: claim.Grace + 30*time.Second, PriorityClass: kube.PriorityClass,
+		Name: fmt.Sprintf("slave-%04d", w.next()), Node: nodeName, Target: spec.Target, Gang: spec.Gang, Terms: spec.Terms, Resource: spec.Resource,
+		Created: time.Now(), GPUs: gpus, Grace: spec.Grace + 30*time.Second, PriorityClass: kube.PriorityClass,
 	}}
-	if claim.Priority.FromTarget {
-		s.PriorityClass = claim.Priority.Class
+	if spec.Priority.FromTarget {
+		s.PriorityClass = spec.Priority.Class
 	}
 	w.slaves[s.Name] = s
 	return s
@@ -30,12 +30,12 @@ func (w *world) newSlave(claim reserve.Claim, gpus int) *slave {
 
 func (w *world) Settings() string { return "" }
 
-func (w *world) CreatePlaceholder(ctx context.Context, claim reserve.Claim) (name string, err error) {
+func (w *world) CreatePlaceholder(ctx context.Context, spec reserve.Spec) (name string, err error) {
 	err = w.callWithin(ctx, apiServer, func() error {
 		if w.cordoned {
 			return api.Errorf(api.ErrDenied, "the node is cordoned")
 		}
-		s := w.newSlave(claim, 1)
+		s := w.newSlave(spec, 1)
 		s.Placeholder, name = true, s.Name
 		w.placeholderCreates++
 		w.announce()

@@ -47,7 +47,7 @@ type Slaves interface {
 	Changed() <-chan struct{}
 	Allocations(context.Context) (reserve.Allocations, error)
 	OwnerGone(context.Context, reserve.Slave) (bool, error)
-	Relabel(ctx context.Context, slave string, claim reserve.Claim) error
+	Relabel(ctx context.Context, slave string, spec reserve.Spec) error
 	Release(ctx context.Context, slaves []string) (released []string, err error)
 }
 

@@ -90,7 +90,7 @@ func (r *Reconciler) relabelSlave(ctx context.Context, name string, list ledger.
 		return nil
 	}
 	t := stale[0].Target
-	err = r.deps.Slaves.Relabel(ctx, name, reserve.Claim{Target: t, Terms: stale[0].Terms})
+	err = r.deps.Slaves.Relabel(ctx, name, reserve.Spec{Target: t, Terms: stale[0].Terms})
 	// A refusal has changed nothing, so it must not keep the source of a move from getting its GPU back.
 	if slaves, _ := r.deps.Slaves.CachedSlaves(); err == nil || errors.Is(err, api.ErrDenied) && slaves[name].Target == t {
 		r.edit(stale.Where(isMislabelled), func(a *ledger.Attachment) { a.Mislabelled = false })

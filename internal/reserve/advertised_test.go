@@ -13,9 +13,9 @@ func TestANodeThatAdvertisesNoGPUsYetIsUnavailable(t *testing.T) {
 	c := newCluster(t)
 	c.advertise(0)
 	pool := c.start()
-	_, err := pool.CreateSlaves(t.Context(), claim, 1, 1)
+	_, err := pool.CreateSlaves(t.Context(), spec, 1, 1)
 	testenv.WantError(t, err, api.ErrUnavailable, "advertises 0 nvidia.com/gpu")
-	testenv.WantError(t, pool.DryRun(t.Context(), claim, 1), api.ErrUnavailable, "advertises 0 nvidia.com/gpu")
+	testenv.WantError(t, pool.DryRun(t.Context(), spec, 1), api.ErrUnavailable, "advertises 0 nvidia.com/gpu")
 	c.wantPods(0)
 }
 
@@ -36,7 +36,7 @@ func TestARefusalByASchedulerWithAnOutdatedNodeIsUnavailable(t *testing.T) {
 				pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodScheduled, Reason: corev1.PodReasonUnschedulable, Message: "1 Insufficient nvidia.com/gpu."}}
 				return nil
 			}
-			_, err := c.start().CreateSlaves(t.Context(), claim, 1, 1)
+			_, err := c.start().CreateSlaves(t.Context(), spec, 1, 1)
 			testenv.WantError(t, err, test.kind, "the scheduler")
 		})
 	}

@@ -24,7 +24,7 @@ func await(t *testing.T, pool *Pool, done func(map[string]Slave, error) bool) (m
 func TestALostWatchIsAnErrorUntilItHasCaughtUp(t *testing.T) {
 	c := newCluster(t)
 	pool := c.start()
-	reserved, err := pool.CreateSlaves(t.Context(), claim, 2, 1)
+	reserved, err := pool.CreateSlaves(t.Context(), spec, 2, 1)
 	must(t, err)
 	evicted, lost := reserved[0].Slave, reserved[1].Slave
 	c.change(func() {

@@ -30,7 +30,7 @@ func TestARefusedCreateGetsFittingAdvice(t *testing.T) {
 			}
 			return r.Method == http.MethodPost || r.URL.Path == "/readyz"
 		}
-		testenv.WantError(t, c.start().DryRun(t.Context(), claim, 1), test.kind, test.message+": "+test.advice)
+		testenv.WantError(t, c.start().DryRun(t.Context(), spec, 1), test.kind, test.message+": "+test.advice)
 	}
 }
 
@@ -42,5 +42,5 @@ func TestACreateThatTheAPIServerTimesOutPointsToWebhooks(t *testing.T) {
 		}
 		return r.Method == http.MethodPost
 	}
-	testenv.WantError(t, c.start().DryRun(t.Context(), claim, 1), api.ErrUnavailable, "webhook that hangs")
+	testenv.WantError(t, c.start().DryRun(t.Context(), spec, 1), api.ErrUnavailable, "webhook that hangs")
 }

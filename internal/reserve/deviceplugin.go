@@ -12,7 +12,7 @@ import (
 
 // Request asks for one device for each of Wants.
 type Request struct {
-	Claim Claim
+	Spec Spec
 	// Wants has a function for each device, which reports whether a device ID would do.
 	Wants []func(id string) bool
 	// Free has the IDs of the resource's unallocated devices, including those that would not do.
@@ -34,9 +34,9 @@ type ReservedDevice struct{ Slave, ID string }
 
 // SlaveCreator creates slave pods that request a number of devices. [Pool] implements it.
 type SlaveCreator interface {
-	CreateSlaves(ctx context.Context, claim Claim, pods, gpusEach int) ([]Reservation, error)
-	CheckRoom(ctx context.Context, claim Claim, pods, gpusEach int) error
-	DryRun(ctx context.Context, claim Claim, gpus int) error
+	CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) ([]Reservation, error)
+	CheckRoom(ctx context.Context, spec Spec, pods, gpusEach int) error
+	DryRun(ctx context.Context, spec Spec, gpus int) error
 }
 
 // DevicePlugin reserves the GPUs of a node that uses NVIDIA's device plugin.
@@ -53,7 +53,7 @@ func (d DevicePlugin) Reserve(ctx context.Context, req Request) (Result, error) 
 		}
 		pods, size := podsFor(req, len(unmet))
 		async.ReportProgress(ctx, "waiting for the scheduler and the kubelet to admit "+CountOf(pods, "slave pod"))
-		created, err := d.Slaves.CreateSlaves(ctx, req.Claim, pods, size)
+		created, err := d.Slaves.CreateSlaves(ctx, req.Spec, pods, size)
 		for _, r := range created {
 			result.Slaves = append(result.Slaves, r.Slave)
 			if free = slices.DeleteFunc(free, func(id string) bool { return slices.Contains(r.DeviceIDs, id) }); err == nil {
@@ -73,13 +73,13 @@ func (d DevicePlugin) Reserve(ctx context.Context, req Request) (Result, error) 
 // CheckRoom fails if the scheduler would refuse the request's slave pods. It creates none.
 func (d DevicePlugin) CheckRoom(ctx context.Context, req Request) error {
 	pods, size := podsFor(req, len(req.Wants))
-	return d.Slaves.CheckRoom(ctx, req.Claim, pods, size)
+	return d.Slaves.CheckRoom(ctx, req.Spec, pods, size)
 }
 
 // DryRun fails if the API server would refuse the request's slave pods. It creates none.
 func (d DevicePlugin) DryRun(ctx context.Context, req Request) error {
 	_, size := podsFor(req, len(req.Wants))
-	return d.Slaves.DryRun(ctx, req.Claim, size)
+	return d.Slaves.DryRun(ctx, req.Spec, size)
 }
 
 // unmetWants returns the wants that have no device yet, and that a free device could still satisfy.
@@ -95,7 +95,7 @@ func unmetWants(req Request, devices []ReservedDevice, free []string) (unmet []i
 // podsFor returns how many slave pods are to reserve n devices, and the devices in each. A gang gets a single pod, so that the
 // plugin can choose GPUs that are linked. That is not possible if some device must be avoided, and GKE's plugin refuses it for shares.
 func podsFor(req Request, n int) (pods, size int) {
-	if req.Claim.Gang != "" && !req.Selective && !slices.ContainsFunc(req.Free, device.IsGKEShare) {
+	if req.Spec.Gang != "" && !req.Selective && !slices.ContainsFunc(req.Free, device.IsGKEShare) {
 		return 1, n
 	}
 	return n, 1

@@ -17,7 +17,7 @@ type orderedPlugin struct {
 	devices, calls []string
 }
 
-func (p *orderedPlugin) CreateSlaves(_ context.Context, _ Claim, pods, gpusEach int) (created []Reservation, _ error) {
+func (p *orderedPlugin) CreateSlaves(_ context.Context, _ Spec, pods, gpusEach int) (created []Reservation, _ error) {
 	p.calls = append(p.calls, fmt.Sprint(pods, "x", gpusEach))
 	for range pods {
 		created, p.devices = append(created, Reservation{Slave: "for-" + p.devices[0], DeviceIDs: p.devices[:gpusEach]}), p.devices[gpusEach:]
@@ -41,7 +41,7 @@ func TestTheDevicePluginIsAskedUntilEveryWantIsMet(t *testing.T) {
 		"a device that was just freed": {"", []string{"b"}, "b", "xb", "1x1 1x1", "b"},
 		"one device is not free":       {"", []string{"z", "a"}, "ab", "ab", "1x1", "a"},
 	} {
-		plugin, req := &orderedPlugin{devices: strings.Split(tc.allocates, "")}, Request{Claim: Claim{Gang: tc.gang}, Free: strings.Split(tc.free, "")}
+		plugin, req := &orderedPlugin{devices: strings.Split(tc.allocates, "")}, Request{Spec: Spec{Gang: tc.gang}, Free: strings.Split(tc.free, "")}
 		for _, accepted := range tc.wants {
 			req.Selective = req.Selective || accepted != tc.free
 			req.Wants = append(req.Wants, func(id string) bool { return strings.Contains(accepted, id) })

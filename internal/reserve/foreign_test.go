@@ -12,7 +12,7 @@ import (
 
 func TestAnotherNodesSlavePodIsNeitherSeenNorDeleted(t *testing.T) {
 	c := newCluster(t)
-	foreignPod := *manifest(claim, 1, &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "gpu-8"}}, "pause", defaultOptions)
+	foreignPod := *manifest(spec, 1, &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "gpu-8"}}, "pause", defaultOptions)
 	foreignPod.Name = "theirs"
 	c.pods[foreignPod.Name] = foreignPod
 	c.intercept = func(w http.ResponseWriter, r *http.Request) bool {
@@ -30,7 +30,7 @@ func TestAnotherNodesSlavePodIsNeitherSeenNorDeleted(t *testing.T) {
 		t.Errorf("listed %v, %v", slaves, err)
 	}
 	c.change(func() { c.emit("MODIFIED", foreignPod) })
-	_, err := pool.CreateSlaves(t.Context(), claim, 1, 1) // this pod's event arrives after that of the foreign pod
+	_, err := pool.CreateSlaves(t.Context(), spec, 1, 1) // this pod's event arrives after that of the foreign pod
 	must(t, err)
 	if slaves, err := pool.Slaves(t.Context()); err != nil || len(slaves) != 1 {
 		t.Errorf("watched %v, %v", slaves, err)

@@ -29,8 +29,8 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var (
-	must  = testenv.Must
-	claim = Claim{Target: target.Target{Namespace: "default", Pod: "notebook", PodUID: "pod-uid", Container: "main"}, Grace: time.Minute}
+	must = testenv.Must
+	spec = Spec{Target: target.Target{Namespace: "default", Pod: "notebook", PodUID: "pod-uid", Container: "main"}, Grace: time.Minute}
 
 	defaultOptions = Options{
 		Image: func(context.Context) (string, error) { return "pause", nil },

@@ -45,16 +45,16 @@ const (
 // extraGrace is how much longer than its target's grace period an evicted slave pod keeps its GPU.
 const extraGrace = 30 * time.Second
 
-func manifest(claim Claim, gpus int, node *corev1.Node, image string, options Options) *corev1.Pod {
-	grace := int64((claim.Grace + extraGrace) / time.Second)
+func manifest(spec Spec, gpus int, node *corev1.Node, image string, options Options) *corev1.Pod {
+	grace := int64((spec.Grace + extraGrace) / time.Second)
 	// Limits alone make the pod Guaranteed, and a fractional CPU keeps the CPU manager from pinning a core to it.
 	limits := corev1.ResourceList{
 		corev1.ResourceCPU:    options.CPU,
 		corev1.ResourceMemory: options.Memory,
-		claim.resource():      *resource.NewQuantity(int64(gpus), resource.DecimalSI),
+		spec.resource():       *resource.NewQuantity(int64(gpus), resource.DecimalSI),
 	}
 	return &corev1.Pod{
-		ObjectMeta: metadata(claim, node, options),
+		ObjectMeta: metadata(spec, node, options),
 		Spec: corev1.PodSpec{
 			// The pod goes through the scheduler. Setting nodeName would race with the scheduler,
 			// and the kubelet could then reject a tenant's pod.
@@ -65,7 +65,7 @@ func manifest(claim Claim, gpus int, node *corev1.Node, image string, options Op
 			}},
 			SchedulerName:                 options.SchedulerName,
 			Tolerations:                   []corev1.Toleration{{Operator: corev1.TolerationOpExists}},
-			PriorityClassName:             claim.priorityClass(),
+			PriorityClassName:             spec.priorityClass(),
 			AutomountServiceAccountToken:  new(false),
 			EnableServiceLinks:            new(false),
 			TerminationGracePeriodSeconds: &grace,
@@ -89,37 +89,37 @@ func manifest(claim Claim, gpus int, node *corev1.Node, image string, options Op
 	}
 }
 
-func metadata(claim Claim, node *corev1.Node, options Options) metav1.ObjectMeta {
-	labels, annotations := targetMetadata(claim)
+func metadata(spec Spec, node *corev1.Node, options Options) metav1.ObjectMeta {
+	labels, annotations := targetMetadata(spec)
 	labels[nodeKey], annotations[nodeKey] = kube.LabelValue(node.Name), node.Name
 	// Karpenter would consolidate the node, and so end the work that the GPU was attached for.
 	annotations["karpenter.sh/do-not-disrupt"] = "true"
 	// The descheduler obeys this only if it is configured to. See also [kube.DeschedulerPolicy].
 	annotations["descheduler.alpha.kubernetes.io/prefer-no-eviction"] = "true"
 	meta := metav1.ObjectMeta{
-		Name: slaveName(cmp.Or(claim.Target.Pod, "placeholder")), Labels: labels, Annotations: annotations,
+		Name: slaveName(cmp.Or(spec.Target.Pod, "placeholder")), Labels: labels, Annotations: annotations,
 		// With a controller, `kubectl drain` needs no --force. An owner in another namespace would get the pod garbage-collected.
 		OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID, Controller: new(true)}},
 	}
-	if claim.Gang != "" {
-		meta.Annotations[gangKey] = claim.Gang
+	if spec.Gang != "" {
+		meta.Annotations[gangKey] = spec.Gang
 	}
 	if options.Settings != "" {
 		meta.Annotations[settingsKey] = options.Settings
 	}
-	if claim.isPlaceholder() {
+	if spec.isPlaceholder() {
 		meta.Annotations[placeholderKey] = "true"
 	}
-	if claim.Priority.FromTarget {
-		meta.Annotations[classKey] = claim.Priority.Class
+	if spec.Priority.FromTarget {
+		meta.Annotations[classKey] = spec.Priority.Class
 	}
 	return meta
 }
 
 // targetMetadata returns the labels and annotations that a move or a renewal changes.
-func targetMetadata(claim Claim) (labels, annotations map[string]string) {
-	t := claim.Target
-	terms, _ := json.Marshal(claim.Terms) // Terms has no field that can fail to encode
+func targetMetadata(spec Spec) (labels, annotations map[string]string) {
+	t := spec.Target
+	terms, _ := json.Marshal(spec.Terms) // Terms has no field that can fail to encode
 	return map[string]string{namespaceLabel: t.Namespace, podLabel: kube.LabelValue(t.Pod)},
 		map[string]string{namespaceKey: t.Namespace, podKey: t.Pod, podUIDKey: t.PodUID, containerKey: t.Container, termsKey: string(terms)}
 }

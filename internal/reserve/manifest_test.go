@@ -18,8 +18,8 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
-var gangClaim = Claim{
-	Target: claim.Target, Grace: claim.Grace, Gang: "g1",
+var gangSpec = Spec{
+	Target: spec.Target, Grace: spec.Grace, Gang: "g1",
 	Terms: target.Terms{Annotated: true, TTL: api.Duration(2 * time.Hour), Idle: api.Duration(15 * time.Minute), IdlePolicy: api.IdleCompute},
 }
 
@@ -34,7 +34,7 @@ func readPod(t *testing.T, file string) *corev1.Pod {
 
 func TestTheManifestMatchesTheGoldenFile(t *testing.T) {
 	recorded := readPod(t, "testdata/slave.yaml")
-	made := manifest(gangClaim, 2, &newCluster(t).node, "pause", defaultOptions)
+	made := manifest(gangSpec, 2, &newCluster(t).node, "pause", defaultOptions)
 	made.Name = recorded.Name
 	if diff := cmp.Diff(recorded, made); diff != "" {
 		t.Errorf("the slave pod (-recorded +made):\n%s", diff)
@@ -45,8 +45,8 @@ func TestTheSlavePodsOfEveryReleaseAreUnderstood(t *testing.T) {
 	for _, file := range []string{"testdata/slave.yaml", "testdata/slave-released.yaml"} {
 		pod := readPod(t, file)
 		want := Slave{
-			Name: pod.Name, Node: "gpu-7", NodeUID: "node-uid", Target: claim.Target, Gang: "g1", Terms: gangClaim.Terms, Resource: Resource,
-			GPUs: 2, Grace: claim.Grace + extraGrace, PriorityClass: kube.PriorityClass,
+			Name: pod.Name, Node: "gpu-7", NodeUID: "node-uid", Target: spec.Target, Gang: "g1", Terms: gangSpec.Terms, Resource: Resource,
+			GPUs: 2, Grace: spec.Grace + extraGrace, PriorityClass: kube.PriorityClass,
 		}
 		if got := describe(pod, Slave{}, time.Now()); got != want {
 			t.Errorf("%s reads as %+v, want %+v", file, got, want)
@@ -56,7 +56,7 @@ func TestTheSlavePodsOfEveryReleaseAreUnderstood(t *testing.T) {
 
 // Cilium leaves keys that start with "annotation" out of an identity.
 func TestTheSlavePodsOfANodeShareOneCiliumIdentity(t *testing.T) {
-	labels := metadata(gangClaim, &newCluster(t).node, defaultOptions).Labels
+	labels := metadata(gangSpec, &newCluster(t).node, defaultOptions).Labels
 	maps.DeleteFunc(labels, func(key, _ string) bool { return strings.HasPrefix(key, "annotation") })
 	if want := map[string]string{"gpuhotplug.io/node": "gpu-7"}; !maps.Equal(labels, want) {
 		t.Errorf("the identity has the labels %v, want %v", labels, want)

@@ -37,7 +37,7 @@ func TestOnlyTheAPIServerCanSayThatTheOwnerIsGone(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			c := newCluster(t)
 			pool := c.start()
-			got, err := pool.CreateSlaves(t.Context(), claim, 1, 1)
+			got, err := pool.CreateSlaves(t.Context(), spec, 1, 1)
 			must(t, err)
 			slaves, err := pool.CachedSlaves()
 			must(t, err)

@@ -32,8 +32,8 @@ type PlaceholderPool interface {
 	Changed() <-chan struct{}
 	Settings() string
 	Allocations(context.Context) (Allocations, error)
-	CreatePlaceholder(context.Context, Claim) (name string, err error)
-	Relabel(ctx context.Context, slave string, claim Claim) error
+	CreatePlaceholder(context.Context, Spec) (name string, err error)
+	Relabel(ctx context.Context, slave string, spec Spec) error
 	Release(ctx context.Context, slaves []string) (released []string, err error)
 }
 
@@ -75,45 +75,45 @@ func (p *Placeholders) Names() (names []string) {
 	return names
 }
 
-// canServe reports whether a slave pod can be relabelled for a claim. The fields that it compares are immutable in a pod.
-func (p *Placeholders) canServe(s Slave, claim Claim) bool {
-	return s.IsLive() && s.GPUs == 1 && s.Resource == string(claim.resource()) && s.Settings == p.Pool.Settings() &&
-		s.PriorityClass == claim.priorityClass() && s.Grace >= claim.Grace+extraGrace
+// canServe reports whether a slave pod can be relabelled for a spec. The fields that it compares are immutable in a pod.
+func (p *Placeholders) canServe(s Slave, spec Spec) bool {
+	return s.IsLive() && s.GPUs == 1 && s.Resource == string(spec.resource()) && s.Settings == p.Pool.Settings() &&
+		s.PriorityClass == spec.priorityClass() && s.Grace >= spec.Grace+extraGrace
 }
 
-// pair gives each claim a slave pod that can serve it, and returns what is left of both.
-func (p *Placeholders) pair(claims []Claim, slaves []Slave) (unmet []Claim, surplus []Slave) {
+// pair gives each spec a slave pod that can serve it, and returns what is left of both.
+func (p *Placeholders) pair(specs []Spec, slaves []Slave) (unmet []Spec, surplus []Slave) {
 	surplus = slices.Clone(slaves)
-	for _, claim := range claims {
-		if i := slices.IndexFunc(surplus, func(s Slave) bool { return p.canServe(s, claim) }); i >= 0 {
+	for _, spec := range specs {
+		if i := slices.IndexFunc(surplus, func(s Slave) bool { return p.canServe(s, spec) }); i >= 0 {
 			surplus = slices.Delete(surplus, i, i+1)
 		} else {
-			unmet = append(unmet, claim)
+			unmet = append(unmet, spec)
 		}
 	}
 	return unmet, surplus
 }
 
-// Sync creates and deletes placeholders until each claim has one. It calls wanted under its lock, and does nothing if that returns false.
-func (p *Placeholders) Sync(ctx context.Context, wanted func() ([]Claim, bool)) error {
+// Sync creates and deletes placeholders until each spec has one. It calls wanted under its lock, and does nothing if that returns false.
+func (p *Placeholders) Sync(ctx context.Context, wanted func() ([]Spec, bool)) error {
 	unlock, err := p.lock.Lock(ctx, struct{}{})
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	claims, known := wanted()
+	specs, known := wanted()
 	if _, err := p.Pool.CachedSlaves(); err != nil || !known {
 		return err
 	}
-	unmet, surplus := p.pair(claims, p.List())
+	unmet, surplus := p.pair(specs, p.List())
 	if slices.ContainsFunc(surplus, func(s Slave) bool { return s.Ended != "" }) { // the kubelet would refuse the next one too
 		p.backOff()
 	}
 	if err := p.release(ctx, surplus); err != nil || time.Now().Before(p.retryAt) {
 		return err
 	}
-	for _, claim := range unmet {
-		name, err := p.Pool.CreatePlaceholder(ctx, claim)
+	for _, spec := range unmet {
+		name, err := p.Pool.CreatePlaceholder(ctx, spec)
 		if p.created = time.Now(); err == nil {
 			err = p.awaitCache(ctx, name, func(s Slave) bool { return s.Placeholder })
 		}
@@ -133,11 +133,11 @@ func (p *Placeholders) backOff() {
 	p.retryAt = time.Now().Add(p.retries.Step())
 }
 
-// Keep makes placeholders of released slave pods, as far as the claims lack one with a GPU, and returns their names.
+// Keep makes placeholders of released slave pods, as far as the specs lack one with a GPU, and returns their names.
 // The scheduler then never sees those GPUs as free. The caller deletes the other pods, so Keep returns only once
 // the pending placeholders can win their GPUs: a pod that the scheduler is backing off from loses to any other.
-func (p *Placeholders) Keep(ctx context.Context, names []string, claims []Claim) (kept []string) {
-	if len(claims) == 0 || len(names) == 0 {
+func (p *Placeholders) Keep(ctx context.Context, names []string, specs []Spec) (kept []string) {
+	if len(specs) == 0 || len(names) == 0 {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, cacheTimeout+schedulerBackoff)
@@ -146,19 +146,19 @@ func (p *Placeholders) Keep(ctx context.Context, names []string, claims []Claim)
 	if err != nil {
 		return nil
 	}
-	claims, _ = p.pair(claims, slices.DeleteFunc(p.List(), func(s Slave) bool { return !s.Admitted }))
+	specs, _ = p.pair(specs, slices.DeleteFunc(p.List(), func(s Slave) bool { return !s.Admitted }))
 	slaves, _ := p.Pool.CachedSlaves()
 	var pause time.Duration
 	for _, name := range names {
 		slave := slaves[name]
-		unmet, unsuitable := p.pair(claims, []Slave{slave})
-		if slave.Placeholder || slave.Admitted && len(unsuitable) == 0 && p.relabel(ctx, name, Claim{}) == nil {
-			kept, claims = append(kept, name), unmet
-		} else if slave.IsLive() && slices.ContainsFunc(claims, func(c Claim) bool { return string(c.resource()) == slave.Resource && !c.Priority.Preempts }) {
+		unmet, unsuitable := p.pair(specs, []Slave{slave})
+		if slave.Placeholder || slave.Admitted && len(unsuitable) == 0 && p.relabel(ctx, name, Spec{}) == nil {
+			kept, specs = append(kept, name), unmet
+		} else if slave.IsLive() && slices.ContainsFunc(specs, func(c Spec) bool { return string(c.resource()) == slave.Resource && !c.Priority.Preempts }) {
 			pause = schedulerBackoff
 		}
 	}
-	if len(p.List()) >= len(claims) { // otherwise they are about to be created
+	if len(p.List()) >= len(specs) { // otherwise they are about to be created
 		pause -= time.Since(p.created)
 	}
 	unlock()
@@ -168,12 +168,12 @@ func (p *Placeholders) Keep(ctx context.Context, names []string, claims []Claim)
 	return kept
 }
 
-// relabel gives a slave pod a target, or for the zero claim makes it a placeholder.
-func (p *Placeholders) relabel(ctx context.Context, name string, claim Claim) error {
-	if err := p.Pool.Relabel(ctx, name, claim); err != nil {
+// relabel gives a slave pod a target, or for the zero spec makes it a placeholder.
+func (p *Placeholders) relabel(ctx context.Context, name string, spec Spec) error {
+	if err := p.Pool.Relabel(ctx, name, spec); err != nil {
 		return err
 	}
-	return p.awaitCache(ctx, name, func(s Slave) bool { return s.Name != "" && s.Placeholder == claim.isPlaceholder() })
+	return p.awaitCache(ctx, name, func(s Slave) bool { return s.Name != "" && s.Placeholder == spec.isPlaceholder() })
 }
 
 func (p *Placeholders) awaitCache(ctx context.Context, name string, done func(Slave) bool) error {

@@ -14,11 +14,11 @@ const bindTimeout = time.Second
 // Reserve takes over placeholders, and creates slave pods for the wants that are left.
 func (p *Placeholders) Reserve(ctx context.Context, req Request) (Result, error) {
 	// If there are enough other GPUs, a gang gets one slave pod, for which the device plugin chooses linked GPUs.
-	if n := len(p.Names()); n == 0 || req.Claim.Gang != "" && !req.Selective && len(req.Free) >= n+len(req.Wants) {
+	if n := len(p.Names()); n == 0 || req.Spec.Gang != "" && !req.Selective && len(req.Free) >= n+len(req.Wants) {
 		return p.DevicePlugin.Reserve(ctx, req)
 	}
 	result, free, err := p.take(ctx, req)
-	rest := Request{Claim: req.Claim, Free: free, Selective: req.Selective}
+	rest := Request{Spec: req.Spec, Free: free, Selective: req.Selective}
 	var unmet []int
 	for i, d := range result.Devices {
 		if d == (ReservedDevice{}) {
@@ -67,12 +67,12 @@ func (p *Placeholders) take(ctx context.Context, req Request) (result Result, fr
 		for _, s := range list {
 			held := Reservation{Slave: s.Name, DeviceIDs: allocations.Of(s.Name)}
 			next := assign(req, result.Devices, held)
-			if !s.Admitted || !p.canServe(s, req.Claim) || slices.Equal(next, result.Devices) || !slices.Contains(free, held.DeviceIDs[0]) {
+			if !s.Admitted || !p.canServe(s, req.Spec) || slices.Equal(next, result.Devices) || !slices.Contains(free, held.DeviceIDs[0]) {
 				others = append(others, s)
 				continue
 			}
 			result.Slaves, free = append(result.Slaves, s.Name), withoutIDs(free, held.DeviceIDs)
-			if err := p.relabel(ctx, s.Name, req.Claim); err != nil {
+			if err := p.relabel(ctx, s.Name, req.Spec); err != nil {
 				return result, nil, err
 			}
 			result.Devices = next
@@ -80,7 +80,7 @@ func (p *Placeholders) take(ctx context.Context, req Request) (result Result, fr
 		if !slices.Contains(result.Devices, ReservedDevice{}) {
 			return result, free, nil
 		}
-		if !pending || !slices.ContainsFunc(others, func(s Slave) bool { return !s.Admitted && p.canServe(s, req.Claim) }) {
+		if !pending || !slices.ContainsFunc(others, func(s Slave) bool { return !s.Admitted && p.canServe(s, req.Spec) }) {
 			inTheWay, free := placeholdersInTheWay(req, result.Devices, free, others, allocations)
 			return result, free, p.release(ctx, inTheWay)
 		}

@@ -64,8 +64,8 @@ func (p *Pool) Settings() string { return p.options().Settings }
 // Close ends the connection to the kubelet.
 func (p *Pool) Close() error { return p.kubelet.Close() }
 
-// Claim describes the container that GPUs are reserved for, and on what terms.
-type Claim struct {
+// Spec describes the container that GPUs are reserved for, and on what terms.
+type Spec struct {
 	Target target.Target
 	Gang   string
 	Terms  target.Terms
@@ -76,17 +76,17 @@ type Claim struct {
 	Priority target.Priority
 }
 
-// isPlaceholder reports whether the claim is for no container yet.
-func (c Claim) isPlaceholder() bool { return c.Target == target.Target{} }
+// isPlaceholder reports whether the spec is for no container yet.
+func (c Spec) isPlaceholder() bool { return c.Target == target.Target{} }
 
-func (c Claim) priorityClass() string {
+func (c Spec) priorityClass() string {
 	if c.Priority.FromTarget {
 		return c.Priority.Class
 	}
 	return kube.PriorityClass
 }
 
-func (c Claim) resource() corev1.ResourceName {
+func (c Spec) resource() corev1.ResourceName {
 	return corev1.ResourceName(cmp.Or(c.Resource, Resource))
 }
 
@@ -101,18 +101,18 @@ type Reservation struct {
 //
 // It returns as soon as ctx ends. The API server may still complete a create that was cut short, even after the
 // release that was meant to undo it, so the caller must also delete the orphans that appear in [Pool.Slaves].
-func (p *Pool) CreateSlaves(ctx context.Context, claim Claim, pods, gpusEach int) ([]Reservation, error) {
+func (p *Pool) CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) ([]Reservation, error) {
 	inputs, err := p.takePrefetched(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if err := checkAdvertised(inputs.node, claim.resource(), pods*gpusEach); err != nil {
+	if err := checkAdvertised(inputs.node, spec.resource(), pods*gpusEach); err != nil {
 		return nil, err
 	}
 	reservations, errs := make([]Reservation, pods), make([]error, pods)
 	var creating sync.WaitGroup
 	for i := range reservations {
-		pod := manifest(claim, gpusEach, inputs.node, inputs.image, inputs.options)
+		pod := manifest(spec, gpusEach, inputs.node, inputs.image, inputs.options)
 		reservations[i].Slave = pod.Name
 		creating.Go(func() { errs[i] = p.create(ctx, slavesPath, pod) })
 	}
@@ -122,18 +122,18 @@ func (p *Pool) CreateSlaves(ctx context.Context, claim Claim, pods, gpusEach int
 	}
 	err = p.awaitDevices(ctx, reservations, gpusEach)
 	if errors.Is(err, api.ErrInsufficient) {
-		err = cmp.Or(p.checkSchedulerView(ctx, inputs.node, claim.resource()), err)
+		err = cmp.Or(p.checkSchedulerView(ctx, inputs.node, spec.resource()), err)
 	}
 	return reservations, err
 }
 
-// CreatePlaceholder creates a slave pod for a claim without a target. It does not wait for the scheduler.
-func (p *Pool) CreatePlaceholder(ctx context.Context, claim Claim) (string, error) {
+// CreatePlaceholder creates a slave pod for a spec without a target. It does not wait for the scheduler.
+func (p *Pool) CreatePlaceholder(ctx context.Context, spec Spec) (string, error) {
 	inputs, err := p.prepare(ctx)
 	if err != nil {
 		return "", err
 	}
-	pod := manifest(claim, 1, inputs.node, inputs.image, inputs.options)
+	pod := manifest(spec, 1, inputs.node, inputs.image, inputs.options)
 	return pod.Name, p.create(ctx, slavesPath, pod)
 }
 
@@ -149,15 +149,15 @@ func joinDistinct(errs []error) error {
 }
 
 // DryRun makes every check that CreateSlaves makes before the pod reaches the scheduler. It creates nothing.
-func (p *Pool) DryRun(ctx context.Context, claim Claim, gpus int) error {
+func (p *Pool) DryRun(ctx context.Context, spec Spec, gpus int) error {
 	inputs, err := p.prepare(ctx)
 	if err != nil {
 		return err
 	}
-	if err := checkAdvertised(inputs.node, claim.resource(), gpus); err != nil {
+	if err := checkAdvertised(inputs.node, spec.resource(), gpus); err != nil {
 		return err
 	}
-	return p.create(ctx, slavesPath+"?dryRun=All", manifest(claim, gpus, inputs.node, inputs.image, inputs.options))
+	return p.create(ctx, slavesPath+"?dryRun=All", manifest(spec, gpus, inputs.node, inputs.image, inputs.options))
 }
 
 // WithImage returns a pool whose slave pods have another image, for [Pool.DryRun].

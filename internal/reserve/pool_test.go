@@ -27,7 +27,7 @@ func TestEachSlavePodGetsTheOptionsInForce(t *testing.T) {
 	pool, options := c.start(), defaultOptions
 	pool.options = func() Options { return options }
 	for _, options.SchedulerName = range []string{"first", "second"} {
-		got, err := pool.CreateSlaves(t.Context(), claim, 1, 1)
+		got, err := pool.CreateSlaves(t.Context(), spec, 1, 1)
 		must(t, err)
 		c.change(func() {
 			if name := c.pods[got[0].Slave].Spec.SchedulerName; name != options.SchedulerName {
@@ -40,13 +40,13 @@ func TestEachSlavePodGetsTheOptionsInForce(t *testing.T) {
 func TestGPUsAreReservedAndReleased(t *testing.T) {
 	c := newCluster(t)
 	pool := c.start()
-	got, err := pool.CreateSlaves(t.Context(), claim, 3, 2)
+	got, err := pool.CreateSlaves(t.Context(), spec, 3, 2)
 	must(t, err)
 	c.wantPods(3)
 	slaves, err := pool.Slaves(t.Context())
 	must(t, err)
 	for _, r := range got {
-		if s := slaves[r.Slave]; !slices.Equal(r.DeviceIDs, []string{r.Slave + "/0", r.Slave + "/1"}) || s.Target != claim.Target || !s.Admitted {
+		if s := slaves[r.Slave]; !slices.Equal(r.DeviceIDs, []string{r.Slave + "/0", r.Slave + "/1"}) || s.Target != spec.Target || !s.Admitted {
 			t.Errorf("got %+v of %+v", r, s)
 		}
 	}
@@ -62,7 +62,7 @@ func TestGPUsAreReservedAndReleased(t *testing.T) {
 func TestACordonedNodeGetsNoSlavePod(t *testing.T) {
 	c := newCluster(t)
 	c.node.Spec.Unschedulable = true
-	_, err := c.start().CreateSlaves(t.Context(), claim, 1, 1)
+	_, err := c.start().CreateSlaves(t.Context(), spec, 1, 1)
 	testenv.WantError(t, err, api.ErrDenied, "kubectl uncordon gpu-7")
 	c.wantPods(0)
 }
@@ -73,11 +73,11 @@ func TestACordonAppliesFromTheNextRequest(t *testing.T) {
 	pool.Prefetch(t.Context())
 	c.change(func() { c.node.Spec.Unschedulable = true })
 	pool.Prefetch(t.Context())
-	_, err := pool.CreateSlaves(t.Context(), claim, 1, 1)
+	_, err := pool.CreateSlaves(t.Context(), spec, 1, 1)
 	testenv.WantError(t, err, api.ErrDenied, "cordoned")
 
 	c.change(func() { c.node.Spec.Unschedulable = false })
-	_, err = pool.CreateSlaves(t.Context(), claim, 1, 1)
+	_, err = pool.CreateSlaves(t.Context(), spec, 1, 1)
 	must(t, err)
 }
 
@@ -89,7 +89,7 @@ func TestAClusterWithoutTheSleepActionGetsAPodWithoutIt(t *testing.T) {
 		}
 		return admitted(pod)
 	}
-	_, err := c.start().CreateSlaves(t.Context(), claim, 2, 1)
+	_, err := c.start().CreateSlaves(t.Context(), spec, 2, 1)
 	must(t, err)
 	c.wantPods(2)
 }
@@ -117,7 +117,7 @@ func TestAFailedCreateNamesEveryPodThatMayExist(t *testing.T) {
 				return admitted(pod)
 			}
 			pool := c.start()
-			got, err := pool.CreateSlaves(t.Context(), claim, 2, 1)
+			got, err := pool.CreateSlaves(t.Context(), spec, 2, 1)
 			testenv.WantError(t, err, test.kind, test.text)
 			mustRelease(t, pool, got[0].Slave, got[1].Slave)
 			c.wantPods(0)
@@ -136,7 +136,7 @@ func TestCreateSlavesReturnsWhenItsContextEndsDuringACreate(t *testing.T) {
 		}
 		return r.Method == http.MethodPost // the client may have gone before it sent the whole pod
 	}
-	got, err := c.start().CreateSlaves(ctx, claim, 1, 1)
+	got, err := c.start().CreateSlaves(ctx, spec, 1, 1)
 	close(returned)
 	if !errors.Is(err, context.Canceled) || len(got) != 1 || got[0].Slave == "" {
 		t.Errorf("got %v, %v, want the name of the pod that may exist, and the cancellation", got, err)
@@ -151,14 +151,14 @@ func TestCreateSlavesDoesNotWaitForAPrefetchAfterItsContextEnds(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	pool.Prefetch(ctx)
 	cancel()
-	_, err := pool.CreateSlaves(ctx, claim, 1, 1)
+	_, err := pool.CreateSlaves(ctx, spec, 1, 1)
 	testenv.WantError(t, err, api.ErrUnavailable, "did not answer in time")
 }
 
 func TestEveryReasonAgainstASlavePodIsReported(t *testing.T) {
 	c := newCluster(t)
 	c.node.Spec.Unschedulable, c.node.Labels = true, map[string]string{"nvidia.com/mps.capable": "true"}
-	err := c.start().DryRun(t.Context(), claim, 1)
+	err := c.start().DryRun(t.Context(), spec, 1)
 	testenv.WantError(t, err, api.ErrDenied, "cordoned")
 	testenv.WantError(t, err, api.ErrUnsupported, "MPS")
 }

@@ -23,7 +23,7 @@ func mustRelease(t *testing.T, pool *Pool, names ...string) {
 func TestEachSlavePodIsReleasedIndependently(t *testing.T) {
 	c := newCluster(t)
 	pool := c.start()
-	got, err := pool.CreateSlaves(t.Context(), claim, 3, 1)
+	got, err := pool.CreateSlaves(t.Context(), spec, 3, 1)
 	must(t, err)
 	finalized, refused, plain := got[0].Slave, got[1].Slave, got[2].Slave
 	c.change(func() {

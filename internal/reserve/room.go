@@ -33,13 +33,13 @@ func (p *Pool) Room(ctx context.Context) (string, error) {
 
 // CheckRoom fails with [api.ErrInsufficient] if the scheduler would refuse a number of slave pods with gpusEach GPUs
 // for lack of pod slots, CPU, memory or GPUs. It creates no pod, and its error names no other pod.
-func (p *Pool) CheckRoom(ctx context.Context, claim Claim, pods, gpusEach int) error {
+func (p *Pool) CheckRoom(ctx context.Context, spec Spec, pods, gpusEach int) error {
 	left, err := p.unrequested(ctx)
 	if err != nil {
 		return err
 	}
 	need := p.requests(pods)
-	need[claim.resource()] = count(pods * gpusEach)
+	need[spec.resource()] = count(pods * gpusEach)
 	return checkFit(left, need)
 }
 

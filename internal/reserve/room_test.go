@@ -49,7 +49,7 @@ func TestRoomIsWhatUnfinishedPodsLeave(t *testing.T) {
 }
 
 func TestCheckRoomCountsEverySlavePodAndItsGPUs(t *testing.T) {
-	must(t, poolWith(t, amounts("900m", "960Mi", "0")).CheckRoom(t.Context(), claim, 2, 1))
+	must(t, poolWith(t, amounts("900m", "960Mi", "0")).CheckRoom(t.Context(), spec, 2, 1))
 	for _, test := range []struct {
 		other          corev1.ResourceList
 		pods, gpusEach int
@@ -61,7 +61,7 @@ func TestCheckRoomCountsEverySlavePodAndItsGPUs(t *testing.T) {
 		// One of three allocated GPUs has become unhealthy.
 		{amounts("0", "0", "3"), 1, 1, "(Insufficient nvidia.com/gpu: 1 needed, 0 left)"},
 	} {
-		err := poolWith(t, test.other).CheckRoom(t.Context(), claim, test.pods, test.gpusEach)
+		err := poolWith(t, test.other).CheckRoom(t.Context(), spec, test.pods, test.gpusEach)
 		if testenv.WantError(t, err, api.ErrInsufficient, test.reason); strings.Contains(err.Error(), "tenant") {
 			t.Errorf("the error names another pod: %v", err)
 		}
