@@ -22,7 +22,7 @@ const (
 	GPUAllocated GPUState = "allocated"
 	// GPUAttached is hot-plugged.
 	GPUAttached GPUState = "attached"
-	// GPUUnavailable does not respond, or is not advertised by the device plugin.
+	// GPUUnavailable does not respond, or is not offered by the device plugin or the DRA driver.
 	GPUUnavailable GPUState = "unavailable"
 )
 

@@ -28,6 +28,8 @@ type AttachRequest struct {
 	GPUs []string `json:"gpus,omitzero"`
 	// Resource is one of the GPU resources that the node advertises. It may be empty when there is only one.
 	Resource string `json:"resource,omitempty"`
+	// DeviceClass is the class to claim the GPUs from, on a node with DRA. Empty means the daemon's default.
+	DeviceClass string `json:"deviceClass,omitempty"`
 	// DryRun runs the checks and changes nothing. The result's attachments are [StatePlanned].
 	DryRun bool `json:"dryRun,omitempty"`
 	// Gang reserves the GPUs together, which lets the device plugin pick well-connected ones.
@@ -94,16 +96,17 @@ type ScaleRequest struct {
 	// Count must be set. It may be 0.
 	Count *int `json:"count"`
 	// Resource, when set, also leaves GPUs of other resources out of the count.
-	Resource   string     `json:"resource,omitempty"`
-	DryRun     bool       `json:"dryRun,omitempty"`
-	Gang       bool       `json:"gang,omitempty"`
-	Wait       Duration   `json:"wait,omitempty"`
-	TTL        *Duration  `json:"ttl,omitempty"`
-	Idle       *Duration  `json:"idle,omitempty"`
-	IdlePolicy IdlePolicy `json:"idlePolicy,omitempty"`
-	Force      bool       `json:"force,omitempty"`
-	Grace      *Duration  `json:"grace,omitempty"`
-	RequestID  string     `json:"requestID,omitempty"`
+	Resource    string     `json:"resource,omitempty"`
+	DeviceClass string     `json:"deviceClass,omitempty"`
+	DryRun      bool       `json:"dryRun,omitempty"`
+	Gang        bool       `json:"gang,omitempty"`
+	Wait        Duration   `json:"wait,omitempty"`
+	TTL         *Duration  `json:"ttl,omitempty"`
+	Idle        *Duration  `json:"idle,omitempty"`
+	IdlePolicy  IdlePolicy `json:"idlePolicy,omitempty"`
+	Force       bool       `json:"force,omitempty"`
+	Grace       *Duration  `json:"grace,omitempty"`
+	RequestID   string     `json:"requestID,omitempty"`
 }
 
 // MoveRequest moves hot-plugged GPUs to another container, without returning them to the scheduler.

@@ -105,6 +105,7 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 	} else if err != nil {
 		return node, err
 	}
+	t.entry.spec.Priority.Preempts = t.request.Pod.Priority.Preempts && t.allocator.deps.Pool.CanPreempt()
 	defer func() { t.entry.capacity = len(idsOf(node.allocatable, t.entry.Resource)) }()
 	if t.inventory = node.inventory; t.resolved {
 		return node, nil
@@ -116,7 +117,7 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 			return node, err
 		}
 	}
-	resource, err := chooseResource(t.request.Resource, devices)
+	resource, err := t.allocator.resourceFor(t.entry.spec.DeviceClass, t.request.Resource, devices)
 	if err == nil {
 		t.entry.Resource, t.entry.named, t.resolved = resource, named, true
 	}
@@ -176,7 +177,7 @@ func (t *Ticket) newAttachments() (list ledger.Attachments) {
 }
 
 func (t *Ticket) reserveRequest(list ledger.Attachments, p plan) reserve.Request {
-	req := reserve.Request{Spec: specFor(list[0], t.request.Pod), Free: p.free, Selective: len(p.avoid) > 0}
+	req := reserve.Request{Spec: specFor(list[0], t.request.Pod, t.request.DeviceClass), Free: p.free, Selective: len(p.avoid) > 0}
 	for _, a := range list {
 		req.Wants = append(req.Wants, func(id string) bool {
 			// The ledger is read again, since another attachment's slave pod can be lost at any moment.
@@ -186,8 +187,8 @@ func (t *Ticket) reserveRequest(list ledger.Attachments, p plan) reserve.Request
 	return req
 }
 
-func specFor(a ledger.Attachment, pod target.Pod) reserve.Spec {
-	return reserve.Spec{Target: a.Target, Gang: a.Gang, Terms: a.Terms, Resource: a.Resource, Grace: pod.Grace, Priority: pod.Priority}
+func specFor(a ledger.Attachment, pod target.Pod, class string) reserve.Spec {
+	return reserve.Spec{Target: a.Target, Gang: a.Gang, Terms: a.Terms, Resource: a.Resource, DeviceClass: class, Grace: pod.Grace, Priority: pod.Priority}
 }
 
 // reserve gets the GPUs, and moves the attachments to Granting once the quota is acquired.

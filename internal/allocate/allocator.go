@@ -17,16 +17,6 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
-// Reserver makes the scheduler account for GPUs. [reserve.Placeholders] implements it, on top of [reserve.DevicePlugin].
-type Reserver interface {
-	// Reserve returns promptly when its context ends.
-	Reserve(context.Context, reserve.Request) (reserve.Result, error)
-	// CheckRoom fails with [api.ErrInsufficient] if the scheduler would refuse the request.
-	CheckRoom(context.Context, reserve.Request) error
-	// DryRun fails if the API server would refuse the request.
-	DryRun(context.Context, reserve.Request) error
-}
-
 // Placeholders are the slave pods that stand for waiting requests in the scheduler's queue. See [reserve.Placeholders].
 type Placeholders interface {
 	List() []reserve.Slave
@@ -39,6 +29,8 @@ type Placeholders interface {
 type Pool interface {
 	Allocatable(context.Context) ([]reserve.Device, error)
 	Allocations(context.Context) (reserve.Allocations, error)
+	DeviceClass(reserve.Spec) string
+	CanPreempt() bool
 	Cordoned(context.Context) (bool, error)
 	Changed() <-chan struct{}
 	Prefetch(context.Context)
@@ -53,7 +45,7 @@ type Driver interface {
 // Dependencies are what an [Allocator] calls. Every call has a timeout of its own.
 type Dependencies struct {
 	Ledger       *ledger.Ledger
-	Reserver     Reserver
+	Reserver     reserve.Reserver
 	Placeholders Placeholders
 	Quota        Quota
 	Pool         Pool

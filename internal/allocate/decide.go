@@ -211,7 +211,7 @@ func explainShortage(node snapshot, request entry, devices, suitable []string) e
 	}
 	var others string
 	if n := len(without(node.inventory, func(gpu device.GPU) bool { return slices.ContainsFunc(idsOf(node.allocatable, ""), gpu.Is) })); n > 0 {
-		others = fmt.Sprintf("; the device plugin leaves out %d more as unhealthy or hidden", n)
+		others = fmt.Sprintf("; the node leaves out %d more as unhealthy or hidden", n)
 	}
 	if request.fromTenant() { // a tenant must not learn of other pods
 		return refuse(waiting, "ask for fewer", "%d of this node's %d GPUs are free%s", len(suitable), len(devices), others)

@@ -21,7 +21,7 @@ func (a *Allocator) readDevices(ctx context.Context) (node snapshot, err error) 
 	return node, err
 }
 
-// allocatable returns the device plugin's devices. If the kubelet is too old to list them, it assumes every GPU.
+// allocatable returns the node's healthy devices. If the kubelet is too old to list them, it assumes every GPU.
 func (a *Allocator) allocatable(ctx context.Context) ([]reserve.Device, error) {
 	devices, err := a.deps.Pool.Allocatable(ctx)
 	if devices != nil || err != nil {
@@ -40,7 +40,7 @@ func (a *Allocator) allocatable(ctx context.Context) ([]reserve.Device, error) {
 func (a *Allocator) Capacity(ctx context.Context, resource string) (int, error) {
 	devices, err := a.allocatable(ctx)
 	if err == nil {
-		resource, err = chooseResource(resource, devices)
+		resource, err = a.resourceFor("", resource, devices)
 	}
 	return len(idsOf(devices, resource)), err
 }
@@ -147,7 +147,7 @@ func (node snapshot) resolveNames(selectors []string) (gpus []device.GPU, device
 		case len(found) > 1:
 			err = api.Errorf(api.ErrInvalid, "%q fits several GPUs: give more of the UUID", text)
 		case len(offered) == 0 || len(gpu.Files) == 0:
-			err = api.Errorf(api.ErrUnavailable, "GPU %q is not healthy, or the device plugin does not offer it: choose another", text)
+			err = api.Errorf(api.ErrUnavailable, "GPU %q is not healthy, or the node does not offer it to the scheduler: choose another", text)
 		case slices.Contains(devices, offered[0]):
 			err = api.Errorf(api.ErrInvalid, "GPU %d is named twice: name each once", gpu.Index)
 		case len(devices) > 0 && devices[0].Resource != offered[0].Resource:
@@ -159,6 +159,18 @@ func (node snapshot) resolveNames(selectors []string) (gpus []device.GPU, device
 		gpus, devices = append(gpus, gpu), append(devices, offered[0])
 	}
 	return gpus, devices, nil
+}
+
+// resourceFor returns the resource name to reserve. If the request names none, its DeviceClass may settle which it is.
+func (a *Allocator) resourceFor(askedClass, asked string, devices []reserve.Device) (string, error) {
+	class := a.deps.Pool.DeviceClass(reserve.Spec{DeviceClass: askedClass})
+	if class == "" && askedClass != "" {
+		return "", api.Errorf(api.ErrUnsupported, "this node uses the device plugin, which has no DeviceClasses: ask without one")
+	}
+	if asked == "" {
+		devices = reserve.OfClass(devices, class)
+	}
+	return chooseResource(asked, devices)
 }
 
 // chooseResource returns the resource name to reserve. asked may be empty if the devices have only one.

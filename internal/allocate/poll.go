@@ -36,7 +36,7 @@ type poller struct {
 type pollResult struct {
 	node snapshot
 	err  error
-	// pods identifies the set of running containers, slave pods apart.
+	// pods identifies the set of running containers. Of the slave pods it has only those of attachments, so that a failed attempt does not change it.
 	pods    string
 	stopped map[reserve.Allocation]stoppedPod
 
@@ -105,7 +105,8 @@ func (a *Allocator) refresh(ctx context.Context, last *pollResult) *pollResult {
 	if err != nil {
 		return next // every listed pod then keeps its devices
 	}
-	next.pods = fmt.Sprint(next.node.allocatable, without(slices.Sorted(maps.Keys(running)), func(id string) bool { return reserve.IsSlaveNamespace(running[id].Namespace) }))
+	attached := a.deps.Ledger.View().Attachments.In(ledger.Attached, ledger.Revoking, ledger.Releasing).SlavePods()
+	next.pods = fmt.Sprint(next.node.allocatable, attached, without(slices.Sorted(maps.Keys(running)), func(id string) bool { return reserve.IsSlaveNamespace(running[id].Namespace) }))
 	next.node.allocations = without(next.node.allocations, func(allocation reserve.Allocation) bool {
 		if allocation.Slave() != "" || allocation.IsAmong(running) {
 			return false

@@ -32,7 +32,7 @@ func (t *Ticket) WaitForPreemption(ctx context.Context, failure error) error {
 // preemptionTime returns how long it may take to preempt enough pods for a request that does not wait, or 0 if that cannot help.
 // It is 0 for on-demand requests: they wait by default, so one without a wait has explicitly asked to fail at once.
 func (t *Ticket) preemptionTime(ctx context.Context, failure error) time.Duration {
-	if !t.request.Pod.Priority.Preempts || !isShortage(failure) || len(t.entry.named) > 0 || t.request.Terms.FromPod {
+	if !t.entry.spec.Priority.Preempts || !isShortage(failure) || len(t.entry.named) > 0 || t.request.Terms.FromPod {
 		return 0
 	}
 	node, err := t.allocator.readDevices(ctx)

@@ -30,7 +30,7 @@ func (e entry) rank() int32 {
 }
 
 // wantedPlaceholders returns a spec for each GPU that the scheduler should give to the queue next.
-// A pod cannot ask for a particular GPU, so a request that names its GPUs gets no placeholder. Nor does a request for several GPUs
+// A placeholder takes any GPU, so a request that names its GPUs gets none. Nor does a request for several GPUs
 // that has yielded, since it would keep GPUs idle while it collects them.
 func wantedPlaceholders(queue []entry, now ledger.Uptime) (specs []reserve.Spec) {
 	counts, grace := map[string]int{}, time.Duration(0)
@@ -40,7 +40,7 @@ func wantedPlaceholders(queue []entry, now ledger.Uptime) (specs []reserve.Spec)
 		}
 		counts[e.Resource] += e.Count
 		grace = max(grace, e.spec.Grace) // the scheduler may bind this placeholder first, and an earlier request then takes it
-		specs = append(specs, slices.Repeat([]reserve.Spec{{Resource: e.Resource, Grace: grace, Priority: e.spec.Priority}}, e.Count)...)
+		specs = append(specs, slices.Repeat([]reserve.Spec{{Resource: e.Resource, DeviceClass: e.spec.DeviceClass, Grace: grace, Priority: e.spec.Priority}}, e.Count)...)
 	}
 	return specs
 }
@@ -131,7 +131,7 @@ func (t *Ticket) wantsPlaceholders(ctx context.Context, cause error) bool {
 		return t.entry.wantsPlaceholders
 	case !isShortage(cause):
 		return false
-	case t.entry.Count == 1 || !t.request.Pod.Priority.Preempts:
+	case t.entry.Count == 1 || !t.entry.spec.Priority.Preempts:
 		return true
 	}
 	// The scheduler preempts for each placeholder separately, which is wasted unless the request can get all of its GPUs.

@@ -31,8 +31,10 @@ type Request struct {
 	Missing  func(ledger.Attachments) int
 	Total    int
 	Resource string
-	Gang     bool
-	Terms    target.Terms
+	// DeviceClass may be set only on a node with DRA.
+	DeviceClass string
+	Gang        bool
+	Terms       target.Terms
 
 	// Wait is how long after Arrived the request gives up, unless it waits Forever.
 	Arrived ledger.Uptime
@@ -81,7 +83,7 @@ func (a *Allocator) newTicket(req Request) *Ticket {
 	t.entry = entry{
 		QueueEntry: ledger.QueueEntry{Request: req.ID, Resource: req.Resource, Count: max(req.Count, len(req.GPUs)), Since: req.Arrived},
 		target:     req.Target, waits: req.Waits(), terms: req.Terms, total: req.Total, namespaceLimit: req.NamespaceLimit, podLimit: req.PodLimit,
-		spec: reserve.Spec{Grace: req.Pod.Grace, Priority: req.Pod.Priority},
+		spec: reserve.Spec{DeviceClass: req.DeviceClass, Grace: req.Pod.Grace, Priority: req.Pod.Priority},
 	}
 	return t
 }

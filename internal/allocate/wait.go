@@ -45,7 +45,7 @@ func (t *Ticket) stateAfter(err error) (state, bool) {
 	if refused, ok := errors.AsType[*refusal](err); ok {
 		return refused.state, !refused.permanent || t.entry.state != arriving
 	}
-	if _, ok := errors.AsType[stalledError](err); ok {
+	if _, ok := errors.AsType[stalledError](err); ok || errors.Is(err, reserve.ErrNotInClass) {
 		return stalled, true
 	}
 	if isOverQuota(err) {
@@ -144,7 +144,7 @@ func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 		return api.Errorf(api.ErrInsufficient, "waited for %v in vain: %s", t.request.Wait, journal.OneLine(cause))
 	}
 	t.entry.reason, t.entry.wantsPlaceholders, t.publicReason = reasonOf(cause), t.wantsPlaceholders(ctx, cause), publicReason(cause)
-	if t.entry.wantsPlaceholders && t.request.Pod.Priority.Preempts && len(t.entry.named) == 0 {
+	if t.entry.wantsPlaceholders && t.entry.spec.Priority.Preempts && len(t.entry.named) == 0 {
 		t.entry.reason += "; the scheduler preempts pods of lower priority, if there are any"
 	}
 	t.setState(next)

@@ -22,9 +22,9 @@ A process that has already initialised CUDA must be restarted to see a new GPU.
 Without -c, the GPUs go to the pod's only container, or to the container that the pod's annotation
 kubectl.kubernetes.io/default-container names.
 
-The device plugin chooses which GPU a slave pod gets. To get a particular GPU, --gpu therefore reserves free GPUs until
-the requested one is allocated, and then releases the others. --gpu accepts only whole GPUs, and an index is the number
-that nvidia-smi shows. The GPUs of a --gang are reserved one by one if --gpu is given, or if a GPU of the node does not respond.
+--gpu accepts only whole GPUs, and an index is the number that nvidia-smi shows. With DRA, a claim asks for that very GPU.
+The device plugin chooses GPUs itself, so there --gpu reserves free GPUs until it has the requested one, and then releases the others.
+The plugin picks well-connected GPUs for a --gang, unless --gpu is given or a GPU of the node does not respond.
 
 A dry run checks the pod, the container, the driver, the kubelet's allocations, and that the API server would admit a slave pod.
 It cannot predict what the scheduler will do, or detect a conflicting file in the container's /dev.`
@@ -79,7 +79,7 @@ func (a *app) attachCommand() *cobra.Command {
 	addPodFlags(cmd, &req.Namespace, &req.Container, targetUsage)
 	flags.IntVar(&count, "count", 1, "how many GPUs to add")
 	flags.StringArrayVar(&req.GPUs, "gpu", nil, "attach this `GPU`: a UUID, a UUID prefix, an index or a PCI bus ID; repeat the flag, or separate values with commas")
-	addReservationFlags(cmd, &req.Resource, &req.Gang, &req.DryRun)
+	addReservationFlags(cmd, &req.Resource, &req.DeviceClass, &req.Gang, &req.DryRun)
 	addLeaseFlags(cmd, &req.Wait, &req.IdlePolicy)
 	addRequestID(cmd, &req.RequestID)
 	return cmd

@@ -19,9 +19,10 @@ func addPodFlags(cmd *cobra.Command, namespace, container *string, containerUsag
 	cmd.Flags().StringVarP(container, "container", "c", "", containerUsage)
 }
 
-func addReservationFlags(cmd *cobra.Command, resource *string, gang, dryRun *bool) {
+func addReservationFlags(cmd *cobra.Command, resource, deviceClass *string, gang, dryRun *bool) {
 	flags := cmd.Flags()
 	flags.StringVar(resource, "resource", "", "`name` of the GPU resource, if the node advertises several")
+	flags.StringVar(deviceClass, "device-class", "", "`name` of the DeviceClass to claim the GPUs from, on a node with DRA")
 	flags.BoolVar(gang, "gang", false, "reserve the GPUs together, so that they are well connected; they are also detached together")
 	addDryRun(cmd, dryRun)
 }

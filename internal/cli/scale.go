@@ -42,7 +42,7 @@ func (a *app) scaleCommand() *cobra.Command {
 	}
 	addPodFlags(cmd, &req.Namespace, &req.Container, targetUsage)
 	cmd.Flags().IntVar(req.Count, "count", 0, "how many hot-plugged GPUs the container should have; with --resource, only that resource is counted")
-	addReservationFlags(cmd, &req.Resource, &req.Gang, &req.DryRun)
+	addReservationFlags(cmd, &req.Resource, &req.DeviceClass, &req.Gang, &req.DryRun)
 	addLeaseFlags(cmd, &req.Wait, &req.IdlePolicy)
 	addForceFlags(cmd, &req.Force)
 	addRequestID(cmd, &req.RequestID)

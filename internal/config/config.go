@@ -59,6 +59,8 @@ type SlavePod struct {
 	SchedulerName string
 	// Image is empty for the node's sandbox image.
 	Image string
+	// DeviceClass is empty for the DRA driver's own classes.
+	DeviceClass string
 	// Priority is [PriorityFixed] or [PriorityTarget].
 	Priority string
 }

@@ -45,6 +45,7 @@ func (c *Config) settings() []setting {
 		{"slave_pod.memory", c.SlavePod.Memory.String(), memory(&c.SlavePod.Memory), "memory `quantity` of each slave pod, from 16Mi to 16Gi"},
 		{"slave_pod.scheduler_name", c.SlavePod.SchedulerName, schedulerName(&c.SlavePod.SchedulerName), "`name` of the scheduler that places slave pods"},
 		{"slave_pod.image", c.SlavePod.Image, image(&c.SlavePod.Image), "`image` of slave pods (default: the node's sandbox image)"},
+		{"slave_pod.device_class", c.SlavePod.DeviceClass, optional(&c.SlavePod.DeviceClass, deviceClass), "`name` of the DeviceClass for requests that name none, on a node with DRA (default: the driver's own class)"},
 		{"slave_pod.priority", c.SlavePod.Priority, priority(&c.SlavePod.Priority), "`priority` of slave pods: fixed, or target for that of the pod that gets the GPU"},
 	}, slices.Concat(c.SelfService.settings(), c.OnDemand.settings(), c.Chargeback.settings())...)
 }
@@ -134,6 +135,16 @@ func schedulerName(dst *string) setter {
 	return func(text string) error {
 		if len(validation.IsDNS1123Subdomain(text)) > 0 {
 			return fmt.Errorf(`%.80q is not a scheduler's name: write it as in a pod's schedulerName, like "default-scheduler"`, text)
+		}
+		*dst = text
+		return nil
+	}
+}
+
+func deviceClass(dst *string) setter {
+	return func(text string) error {
+		if len(validation.IsDNS1123Subdomain(text)) > 0 {
+			return fmt.Errorf(`%.80q is not the name of a DeviceClass: write it as "kubectl get deviceclasses" does, like "gpu.nvidia.com"`, text)
 		}
 		*dst = text
 		return nil

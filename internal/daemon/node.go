@@ -119,7 +119,7 @@ func newNode(env environment, observers *observers) (*node, error) {
 	}
 
 	n.quota = quota.New(quota.Dependencies{Ledger: n.ledger, Cluster: n.cluster, Events: events, Uptime: uptime, Log: log})
-	placeholders := &reserve.Placeholders{DevicePlugin: reserve.DevicePlugin{Slaves: n.pool}, Pool: n.pool}
+	placeholders := &reserve.Placeholders{Pool: n.pool}
 	n.allocator = allocate.New(allocate.Dependencies{
 		Ledger: n.ledger, Reserver: placeholders, Placeholders: placeholders, Quota: n.quota, Pool: n.pool, Pods: pods, Driver: env.driver,
 		Waited: waited, Uptime: uptime, Log: log,
@@ -157,7 +157,7 @@ func newNode(env environment, observers *observers) (*node, error) {
 }
 
 func slavePodOptions(settings config.SlavePod, runtime *cri.Runtime) reserve.Options {
-	options := reserve.Options{Image: runtime.SandboxImage, CPU: settings.CPU, Memory: settings.Memory, SchedulerName: settings.SchedulerName}
+	options := reserve.Options{Image: runtime.SandboxImage, CPU: settings.CPU, Memory: settings.Memory, SchedulerName: settings.SchedulerName, DeviceClass: settings.DeviceClass}
 	options.Settings = fmt.Sprintf("cpu=%v memory=%v scheduler_name=%s image=%s", &settings.CPU, &settings.Memory, settings.SchedulerName, settings.Image)
 	if settings.Image != "" {
 		options.Image = func(context.Context) (string, error) { return settings.Image, nil }

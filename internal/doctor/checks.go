@@ -45,10 +45,10 @@ func (c checker) checks(req api.DoctorRequest) []check {
 		{"nri", needs("runtime"), c.nriPlugin},
 		{"kubelet", nil, c.kubelet},
 		{"device-plugin", needs("kubelet"), func(ctx context.Context) (found findings) {
-			offered, found = c.devicePlugin(ctx)
+			offered, found = c.devices(ctx)
 			return found
 		}},
-		{"offered-gpus", needs("gpus", "device-plugin"), func(context.Context) findings { return offeredGPUs(inventory, offered) }},
+		{"offered-gpus", needs("gpus", "device-plugin"), func(context.Context) findings { return c.offeredGPUs(inventory, offered) }},
 		{"credential", nil, func(context.Context) (found findings) {
 			client, found = credential(c.parts.Config.Kubeconfig)
 			return found

@@ -13,7 +13,7 @@ import (
 
 func (c checker) kubelet(ctx context.Context) findings {
 	socket := filepath.Join(c.parts.Paths.KubeletDir, "pod-resources", "kubelet.sock")
-	_, err := c.parts.Pool.Allocations(ctx)
+	err := c.parts.Pool.CheckKubelet(ctx)
 	if err == nil {
 		return ok("PodResources at %s", socket)
 	}

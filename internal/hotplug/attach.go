@@ -51,7 +51,7 @@ func (m *Manager) Attach(ctx context.Context, req api.AttachRequest) (api.Result
 // newRequest finds the container of an attach, and returns what the allocator needs.
 func (m *Manager) newRequest(ctx context.Context, r request, req api.AttachRequest) (allocate.Request, error) {
 	want := allocate.Request{
-		ID: r.id, Digest: r.digest, GPUs: req.GPUs, Resource: req.Resource, Gang: req.Gang,
+		ID: r.id, Digest: r.digest, GPUs: req.GPUs, Resource: req.Resource, DeviceClass: req.DeviceClass, Gang: req.Gang,
 		Arrived: m.deps.Uptime(), Wait: time.Duration(req.Wait),
 	}
 	if req.Count != nil {

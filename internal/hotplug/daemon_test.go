@@ -47,7 +47,7 @@ func (d *daemon) restart() {
 	w.mu.Unlock()
 	uptime := func() ledger.Uptime { return ledger.Uptime(w.uptime()) }
 	pods := reserve.PodChecker{Cluster: w, Runtime: worldRuntime{w}}
-	placeholders := &reserve.Placeholders{DevicePlugin: reserve.DevicePlugin{Slaves: w}, Pool: w}
+	placeholders := &reserve.Placeholders{Pool: w}
 	d.allocator = allocate.New(allocate.Dependencies{
 		Ledger: l, Reserver: placeholders, Placeholders: placeholders, Quota: worldQuota{w}, Pool: worldPool{w}, Pods: pods, Driver: w, Uptime: uptime, Log: log,
 		Waited: func(string, error, time.Duration) {},

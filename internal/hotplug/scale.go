@@ -77,7 +77,7 @@ func (m *Manager) attachMissing(ctx context.Context, want allocate.Request) (api
 func attachParams(req api.ScaleRequest) api.AttachRequest {
 	return api.AttachRequest{
 		Namespace: req.Namespace, Pod: req.Pod, Container: req.Container, PodUID: req.PodUID, Resource: req.Resource, DryRun: req.DryRun,
-		Gang: req.Gang, Wait: req.Wait, TTL: req.TTL, Idle: req.Idle, IdlePolicy: req.IdlePolicy, RequestID: req.RequestID,
+		DeviceClass: req.DeviceClass, Gang: req.Gang, Wait: req.Wait, TTL: req.TTL, Idle: req.Idle, IdlePolicy: req.IdlePolicy, RequestID: req.RequestID,
 	}
 }
 

@@ -36,6 +36,8 @@ func validateAttach(req api.AttachRequest) error {
 		return invalid("gpus has %d entries: name 1 to %d, or leave it out to get any", len(req.GPUs), maxGPUs)
 	case req.Count != nil && (*req.Count < 1 || *req.Count > maxGPUs):
 		return invalid("count is %d: ask for 1 to %d GPUs, and use detach to give some back", *req.Count, maxGPUs)
+	case req.DeviceClass != "" && len(validation.IsDNS1123Subdomain(req.DeviceClass)) > 0:
+		return invalid("%.80q is not the name of a DeviceClass: choose one from `kubectl get deviceclasses`", req.DeviceClass)
 	case req.IdlePolicy != "" && req.IdlePolicy != api.IdleUnheld && req.IdlePolicy != api.IdleCompute:
 		return invalid("%.40q is not an idle policy: use %s or %s", req.IdlePolicy, api.IdleUnheld, api.IdleCompute)
 	case req.IdlePolicy != "" && req.Idle == nil:

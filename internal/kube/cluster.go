@@ -154,7 +154,7 @@ func (c *Cluster) Node(ctx context.Context) (*corev1.Node, error) {
 func getNode(ctx context.Context, client *Client) (*corev1.Node, error) {
 	var node corev1.Node
 	err := client.Get(ctx, Path("api", "v1", "nodes", client.context), &node)
-	if isNotFound(err, "nodes", client.context) {
+	if IsNotFound(err, "nodes", client.context) {
 		return nil, api.Errorf(api.ErrUnavailable, "the credential is for node %q, but %w: restart the kubelet if its Node object was deleted, or else %s", client.context, ErrNoNode, advice.NewCredential())
 	}
 	// Any JSON decodes as a Node without a UID, which would look like a Node that was replaced.

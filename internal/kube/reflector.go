@@ -28,6 +28,11 @@ type Collection[T any] struct {
 	Resumed func()
 }
 
+// SelectByNodeLabel selects the objects that a node's daemon has created.
+func SelectByNodeLabel(node string) url.Values {
+	return url.Values{"labelSelector": {NodeKey + "=" + LabelValue(node)}}
+}
+
 // Follow lists and watches a collection with client-go's Reflector until ctx ends.
 func Follow[T any, P object[T]](ctx context.Context, cluster *Cluster, collection Collection[T]) {
 	store := &callbackStore[T]{collection: collection}

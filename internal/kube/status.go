@@ -57,11 +57,11 @@ func statusDetails(err error) metav1.StatusDetails {
 }
 
 // IsPodNotFound reports whether err is the API server's answer that it has no pod of that name.
-func IsPodNotFound(err error, name string) bool { return isNotFound(err, "pods", name) }
+func IsPodNotFound(err error, name string) bool { return IsNotFound(err, "pods", name) }
 
-// isNotFound checks which object a 404 is about. The API server, and proxies that send Status objects,
+// IsNotFound checks which object a 404 is about. The API server, and proxies that send Status objects,
 // also answer 404 for a path that they do not serve.
-func isNotFound(err error, resource, name string) bool {
+func IsNotFound(err error, resource, name string) bool {
 	details := statusDetails(err)
 	return apierrors.IsNotFound(err) && details.Kind == resource && details.Name == name
 }

@@ -59,7 +59,7 @@ type Attachment struct {
 	Resource string `json:"resource"`
 	// SlavePod is empty before the GPU is reserved, and after its slave pod was lost.
 	SlavePod string `json:"slavePod,omitempty"`
-	// DeviceID is the device plugin's name for the GPU.
+	// DeviceID is the device plugin's name for the GPU, or its UUID with DRA.
 	DeviceID   string       `json:"deviceID,omitempty"`
 	GPU        device.GPU   `json:"gpu,omitzero"`
 	AttachedAt time.Time    `json:"attachedAt,omitzero"`

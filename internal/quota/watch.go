@@ -2,7 +2,6 @@ package quota
 
 import (
 	"context"
-	"net/url"
 	"slices"
 	"time"
 
@@ -62,10 +61,7 @@ func (c *Controller) collection(turnOff func()) kube.Collection[gpuattachment.GP
 	// A long node name is shortened in the label, so the selector can match another node's objects.
 	isForeign := func(o gpuattachment.GPUAttachment) bool { return o.Spec.NodeName != c.deps.Cluster.NodeName() }
 	return kube.Collection[gpuattachment.GPUAttachment]{
-		Kind: gpuattachment.Kind, Path: gpuattachment.Path(""),
-		Select: func(node string) url.Values {
-			return url.Values{"labelSelector": {kube.NodeKey + "=" + kube.LabelValue(node)}}
-		},
+		Kind: gpuattachment.Kind, Path: gpuattachment.Path(""), Select: kube.SelectByNodeLabel,
 		Listed: func(list []gpuattachment.GPUAttachment) {
 			c.objects.replace(slices.DeleteFunc(list, isForeign))
 			c.enqueueAll()

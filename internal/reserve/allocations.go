@@ -9,7 +9,8 @@ const (
 	vendorPrefix = "nvidia.com/"
 )
 
-// Device is a GPU, a MIG device or a replica that the device plugin advertises.
+// Device is a GPU, a MIG device or a replica that the node offers. A DRA device has its UUID as its ID,
+// and the resource that the device plugin would advertise it under.
 type Device struct{ Resource, ID string }
 
 // Allocation is a device that the kubelet has given to a container.

@@ -3,7 +3,6 @@ package reserve
 import (
 	"context"
 	"maps"
-	"net/url"
 	"slices"
 	"sync"
 	"time"
@@ -83,11 +82,12 @@ func (p *Pool) Changed() <-chan struct{} {
 
 // Run watches the slave pods until ctx ends.
 func (p *Pool) Run(ctx context.Context) {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	tasks.Go(func() { p.dra.Run(ctx) })
+	tasks.Go(func() { p.verifySlaves(ctx) })
 	kube.Follow(ctx, p.cluster, kube.Collection[corev1.Pod]{
-		Kind: "Pod", Path: slavesPath,
-		Select: func(node string) url.Values {
-			return url.Values{"labelSelector": {nodeKey + "=" + kube.LabelValue(node)}}
-		},
+		Kind: "Pod", Path: slavesPath, Select: kube.SelectByNodeLabel,
 		Listed: func(pods []corev1.Pod) {
 			p.cache.replace(slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return p.ignores(&pod) }))
 		},
@@ -124,6 +124,17 @@ func (c *slaveCache) update(pod *corev1.Pod, gone bool) {
 			delete(slaves, pod.Name)
 		} else {
 			slaves[pod.Name] = describe(pod, slaves[pod.Name], time.Now())
+		}
+		return broken
+	})
+}
+
+// end records that a pod no longer reserves its GPUs, although its own status does not say so.
+func (c *slaveCache) end(name, reason string) {
+	c.write(func(slaves map[string]Slave, broken error) error {
+		if s, cached := slaves[name]; cached {
+			s.Ended = reason
+			slaves[name] = s
 		}
 		return broken
 	})

@@ -59,18 +59,8 @@ func (k *Kubelet) list(ctx context.Context) (*podresources.ListPodResourcesRespo
 	return reply, err
 }
 
-// Allocations returns which container has which GPU.
-// Each call also makes the kubelet garbage-collect its device state, so do not call it in a tight loop.
-func (k *Kubelet) Allocations(ctx context.Context) (Allocations, error) {
-	return k.allocations(ctx, isGPU)
-}
-
-func (k *Kubelet) allocations(ctx context.Context, match func(resource, id string) bool) (Allocations, error) {
-	reply, err := k.list(ctx)
-	if err != nil {
-		return nil, err
-	}
-	var allocations Allocations
+// pluginAllocations returns which container has which of the device plugins' devices that match.
+func pluginAllocations(reply *podresources.ListPodResourcesResponse, match func(resource, id string) bool) (allocations Allocations) {
 	for _, pod := range reply.GetPodResources() {
 		for _, c := range pod.GetContainers() {
 			for _, d := range filterDevices(c.GetDevices(), match) {
@@ -78,13 +68,17 @@ func (k *Kubelet) allocations(ctx context.Context, match func(resource, id strin
 			}
 		}
 	}
-	return allocations, nil
+	return allocations
 }
 
 // Owners returns the containers that have devices of a resource which is not a GPU.
 func (k *Kubelet) Owners(ctx context.Context, resource string) (Allocations, error) {
-	return k.allocations(ctx, func(name, _ string) bool { return name == resource })
+	reply, err := k.list(ctx)
+	return pluginAllocations(reply, func(name, _ string) bool { return name == resource }), err
 }
+
+var errNoPluginDevices = api.Errorf(api.ErrUnavailable,
+	"the kubelet has no healthy %s to allocate: check that NVIDIA's device plugin or DRA driver runs on this node, then retry", Resource)
 
 // Allocatable returns the healthy devices of the device plugin, allocated or not, or nil if the kubelet is too old to tell.
 // It fails when there are none, for example while the plugin restarts, and when something else manages the GPUs.
@@ -97,11 +91,11 @@ func (k *Kubelet) Allocatable(ctx context.Context) ([]Device, error) {
 		return nil, err
 	}
 	allocatable := filterDevices(reply.GetDevices(), isGPU)
-	if err := errors.Join(refuseDRA(k.dir), refuseGPUManager(reply.GetDevices()), refuseMPS(k.mpsRoot, allocatable)); err != nil {
+	if err := errors.Join(refuseGPUManager(reply.GetDevices()), refuseMPS(k.mpsRoot, allocatable)); err != nil {
 		return nil, err
 	}
 	if len(allocatable) == 0 {
-		return nil, api.Errorf(api.ErrUnavailable, "the kubelet has no healthy %s to allocate: check that NVIDIA's device plugin runs on this node, then retry", Resource)
+		return nil, errNoPluginDevices
 	}
 	for _, d := range allocatable {
 		if err := device.CheckID(d.ID); err != nil {
@@ -128,8 +122,12 @@ func filterDevices(devices []*podresources.ContainerDevices, match func(resource
 			}
 		}
 	}
-	slices.SortFunc(found, func(a, b Device) int { return cmp.Or(cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.ID, b.ID)) })
-	return slices.Compact(found)
+	return slices.Compact(sortDevices(found))
+}
+
+func sortDevices(devices []Device) []Device {
+	slices.SortFunc(devices, func(a, b Device) int { return cmp.Or(cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.ID, b.ID)) })
+	return devices
 }
 
 // callWithRetries repeats a call that the kubelet's rate limit has rejected.

@@ -3,7 +3,6 @@ package reserve
 import (
 	"os"
 	"path/filepath"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
@@ -16,18 +15,7 @@ import (
 // describe who may use a GPU.
 
 func managedBy(manager, evidence string) error {
-	return api.Errorf(api.ErrUnsupported, "this node's GPUs are managed by %s (found %s): use a node with NVIDIA's device plugin alone, without MPS", manager, evidence)
-}
-
-func refuseDRA(kubeletDir string) error {
-	registry := filepath.Join(kubeletDir, "plugins_registry")
-	entries, _ := os.ReadDir(registry) // if the directory is missing, no plugin has registered
-	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), "gpu.nvidia.com") {
-			return managedBy("DRA", filepath.Join(registry, entry.Name()))
-		}
-	}
-	return nil
+	return api.Errorf(api.ErrUnsupported, "this node's GPUs are managed by %s (found %s): use a node with NVIDIA's device plugin or DRA driver alone, without MPS", manager, evidence)
 }
 
 func refuseGPUManager(devices []*podresources.ContainerDevices) error {

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"fmt"
+	"strconv"
 	"strings"
 	"time"
 
@@ -32,6 +33,12 @@ const (
 	settingsKey = "gpuhotplug.io/settings"
 	// classKey is the target's PriorityClass, if the pod was given that. The API server replaces an empty one in the spec with its default.
 	classKey = "gpuhotplug.io/target-priority-class"
+	// Only a slave pod with a claim has the next three. They say what the claim asks for.
+	deviceClassKey = "gpuhotplug.io/device-class"
+	resourceKey    = "gpuhotplug.io/resource"
+	countKey       = "gpuhotplug.io/count"
+	// retriedKey changes to make the kubelet prepare a claim again. Nothing reads it.
+	retriedKey = "gpuhotplug.io/retried-at"
 )
 
 // These labels copy the annotations that name the target, for users' selectors. Cilium allocates a cluster-wide
@@ -87,6 +94,16 @@ func manifest(spec Spec, gpus int, node *corev1.Node, image string, options Opti
 			}},
 		},
 	}
+}
+
+// useClaim makes a slave pod get its GPUs from a claim instead of from the device plugin.
+func useClaim(pod *corev1.Pod, spec Spec, gpus int, node, class string) {
+	pod.Annotations[deviceClassKey], pod.Annotations[resourceKey], pod.Annotations[countKey] = class, string(spec.resource()), strconv.Itoa(gpus)
+	pod.Spec.ResourceClaims = []corev1.PodResourceClaim{{Name: kube.SlaveClaim, ResourceClaimName: new(kube.ClaimName(pod.Name, node))}}
+	// PodResources lists only the claims that a container names.
+	resources := &pod.Spec.Containers[0].Resources
+	resources.Claims = []corev1.ResourceClaim{{Name: kube.SlaveClaim}}
+	delete(resources.Limits, spec.resource())
 }
 
 func metadata(spec Spec, node *corev1.Node, options Options) metav1.ObjectMeta {

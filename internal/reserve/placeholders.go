@@ -28,6 +28,7 @@ const (
 
 // PlaceholderPool is what [Placeholders] needs of a [Pool].
 type PlaceholderPool interface {
+	SlaveCreator
 	CachedSlaves() (map[string]Slave, error)
 	Changed() <-chan struct{}
 	Settings() string
@@ -37,10 +38,9 @@ type PlaceholderPool interface {
 	Release(ctx context.Context, slaves []string) (released []string, err error)
 }
 
-// Placeholders keeps the placeholders of a node, and uses them for reservations before it asks [DevicePlugin] for the rest.
+// Placeholders keeps the placeholders of a node, and uses them for reservations before it asks [DevicePlugin] or [DRA] for the rest.
 type Placeholders struct {
-	DevicePlugin DevicePlugin
-	Pool         PlaceholderPool
+	Pool PlaceholderPool
 
 	// lock is held from reading the cache until the cache shows the resulting writes.
 	lock async.Locks[struct{}]
@@ -78,7 +78,7 @@ func (p *Placeholders) Names() (names []string) {
 // canServe reports whether a slave pod can be relabelled for a spec. The fields that it compares are immutable in a pod.
 func (p *Placeholders) canServe(s Slave, spec Spec) bool {
 	return s.IsLive() && s.GPUs == 1 && s.Resource == string(spec.resource()) && s.Settings == p.Pool.Settings() &&
-		s.PriorityClass == spec.priorityClass() && s.Grace >= spec.Grace+extraGrace
+		s.DeviceClass == p.Pool.DeviceClass(spec) && s.PriorityClass == spec.priorityClass() && s.Grace >= spec.Grace+extraGrace
 }
 
 // pair gives each spec a slave pod that can serve it, and returns what is left of both.

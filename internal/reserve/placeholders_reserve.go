@@ -8,14 +8,19 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 )
 
-// bindTimeout is how long a request waits for a pending placeholder to get a free GPU, before it creates its own slave pod.
-const bindTimeout = time.Second
+const (
+	// bindTimeout is how long a request waits for a pending placeholder to get a free GPU, before it creates its own slave pod.
+	// A placeholder with a claim gets claimLag more.
+	bindTimeout = time.Second
+	// preparePoll is the time between two questions to the kubelet about a placeholder whose claim is being prepared.
+	preparePoll = 30 * time.Millisecond
+)
 
 // Reserve takes over placeholders, and creates slave pods for the wants that are left.
 func (p *Placeholders) Reserve(ctx context.Context, req Request) (Result, error) {
 	// If there are enough other GPUs, a gang gets one slave pod, for which the device plugin chooses linked GPUs.
 	if n := len(p.Names()); n == 0 || req.Spec.Gang != "" && !req.Selective && len(req.Free) >= n+len(req.Wants) {
-		return p.DevicePlugin.Reserve(ctx, req)
+		return reserverFor(p.Pool, req).Reserve(ctx, req)
 	}
 	result, free, err := p.take(ctx, req)
 	rest := Request{Spec: req.Spec, Free: free, Selective: req.Selective}
@@ -28,7 +33,7 @@ func (p *Placeholders) Reserve(ctx context.Context, req Request) (Result, error)
 	if err != nil || len(unmet) == 0 {
 		return result, err
 	}
-	created, err := p.DevicePlugin.Reserve(ctx, rest)
+	created, err := reserverFor(p.Pool, req).Reserve(ctx, rest)
 	for i, d := range created.Devices {
 		result.Devices[unmet[i]] = d
 	}
@@ -36,17 +41,17 @@ func (p *Placeholders) Reserve(ctx context.Context, req Request) (Result, error)
 	return result, err
 }
 
-// CheckRoom is [DevicePlugin.CheckRoom], unless a placeholder has already got room.
+// CheckRoom is [Reserver.CheckRoom], unless a placeholder has already got room.
 func (p *Placeholders) CheckRoom(ctx context.Context, req Request) error {
 	if slices.ContainsFunc(p.List(), func(s Slave) bool { return s.Admitted }) {
 		return nil
 	}
-	return p.DevicePlugin.CheckRoom(ctx, req)
+	return reserverFor(p.Pool, req).CheckRoom(ctx, req)
 }
 
-// DryRun is [DevicePlugin.DryRun].
+// DryRun is [Reserver.DryRun].
 func (p *Placeholders) DryRun(ctx context.Context, req Request) error {
-	return p.DevicePlugin.DryRun(ctx, req)
+	return reserverFor(p.Pool, req).DryRun(ctx, req)
 }
 
 // take relabels placeholders for a request. free is what a new slave pod can get afterwards.
@@ -57,7 +62,11 @@ func (p *Placeholders) take(ctx context.Context, req Request) (result Result, fr
 		return result, nil, err
 	}
 	defer unlock()
-	for timeout, pending := time.After(bindTimeout), true; ; {
+	timeout := time.After(bindTimeout)
+	if p.Pool.DeviceClass(req.Spec) != "" {
+		timeout = time.After(bindTimeout + claimLag)
+	}
+	for pending := true; ; {
 		changed, list := p.Pool.Changed(), p.List()
 		allocations, err := p.Pool.Allocations(ctx)
 		if err != nil {
@@ -80,12 +89,19 @@ func (p *Placeholders) take(ctx context.Context, req Request) (result Result, fr
 		if !slices.Contains(result.Devices, ReservedDevice{}) {
 			return result, free, nil
 		}
-		if !pending || !slices.ContainsFunc(others, func(s Slave) bool { return !s.Admitted && p.canServe(s, req.Spec) }) {
+		var poll <-chan time.Time
+		if slices.ContainsFunc(others, func(s Slave) bool {
+			return s.Admitted && s.DeviceClass != "" && len(allocations.Of(s.Name)) == 0 && p.canServe(s, req.Spec)
+		}) {
+			poll = time.After(preparePoll)
+		}
+		if !pending || poll == nil && !slices.ContainsFunc(others, func(s Slave) bool { return !s.Admitted && p.canServe(s, req.Spec) }) {
 			inTheWay, free := placeholdersInTheWay(req, result.Devices, free, others, allocations)
 			return result, free, p.release(ctx, inTheWay)
 		}
 		select {
 		case <-changed:
+		case <-poll:
 		case <-timeout:
 			pending = false
 		case <-ctx.Done():

@@ -11,10 +11,15 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve/dra"
 )
 
-// releaseTimeout is how long a deleted slave pod may take to give up its GPUs.
-const releaseTimeout = 5 * time.Second
+const (
+	// releaseTimeout is how long a deleted slave pod may take to give up its GPUs.
+	releaseTimeout = 5 * time.Second
+	// unprepareTimeout is that for a pod with a claim, which the kubelet must stop first. That usually takes 2 s.
+	unprepareTimeout = 15 * time.Second
+)
 
 // Release deletes slave pods, and waits until both the scheduler and the kubelet have their GPUs back.
 // Each pod is handled independently. Release returns those that are done, and the joined errors of the others.
@@ -32,11 +37,7 @@ func (p *Pool) Release(ctx context.Context, names []string) (released []string, 
 	errs := make([]error, len(names))
 	var releasing sync.WaitGroup
 	for i, name := range names {
-		releasing.Go(func() {
-			if errs[i] = p.delete(ctx, client, name); errs[i] == nil {
-				errs[i] = p.awaitReleased(ctx, name, list)
-			}
-		})
+		releasing.Go(func() { errs[i] = p.release(ctx, client, name, list) })
 	}
 	releasing.Wait()
 	for i, name := range names {
@@ -47,20 +48,59 @@ func (p *Pool) Release(ctx context.Context, names []string) (released []string, 
 	return released, joinDistinct(errs)
 }
 
-// delete force-deletes a slave pod, unless it is already gone or belongs to another node.
-func (p *Pool) delete(ctx context.Context, client *kube.Client, name string) error {
+// release deletes one slave pod, unless it is already gone or belongs to another node, and waits for its GPUs.
+func (p *Pool) release(ctx context.Context, client *kube.Client, name string, list func(context.Context) (Allocations, error)) error {
 	if name == "" {
 		return errors.New("release a slave pod that has no name") // the path would select the slave pods of every node
 	}
-	if own, err := p.isOwn(ctx, client, name); !own {
+	slave, err := p.ownSlave(ctx, client, name)
+	if err != nil {
 		return err
 	}
-	// Nothing in the pod needs time to stop, and any grace period would keep its GPUs for that long.
-	err := client.Delete(ctx, slavesPath+kube.Path(name), metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))})
-	if err == nil || kube.IsPodNotFound(err, name) {
-		return nil
+	// Nothing in the pod needs time to stop, and any grace period keeps its GPUs for that long. But a force-deleted pod's claim
+	// is free before the driver has unprepared it. The next pod would fail to prepare it, and try again only after a minute.
+	var grace int64
+	if slave.DeviceClass != "" {
+		grace = 1
 	}
-	return kube.Unexpected(err)
+	if slave.Name != "" {
+		err := client.Delete(ctx, slavesPath+kube.Path(name), metav1.DeleteOptions{GracePeriodSeconds: &grace})
+		if err != nil && !kube.IsPodNotFound(err, name) {
+			return kube.Unexpected(err)
+		}
+	}
+	if slave.DeviceClass != "" {
+		if err := p.awaitDeallocated(ctx, name); err != nil {
+			return err
+		}
+	}
+	return p.awaitReleased(ctx, name, list)
+}
+
+// awaitDeallocated waits until the kubelet has stopped a deleted slave pod, and its claim has given up its devices.
+func (p *Pool) awaitDeallocated(ctx context.Context, name string) error {
+	ctx, cancel := context.WithTimeout(ctx, unprepareTimeout)
+	defer cancel()
+	for {
+		claimsChanged := p.dra.ClaimsChanged()
+		slaves, changed, broken := p.cache.read()
+		_, running := slaves[name]
+		if state, known := p.dra.CachedClaim(name); broken != nil || !running && (!known || state != dra.Allocated) {
+			return nil
+		}
+		select {
+		case <-changed:
+		case <-claimsChanged:
+		case <-ctx.Done():
+			advice := "check the kubelet and the log of NVIDIA's DRA driver"
+			if !running {
+				advice = "check kube-controller-manager, which deallocates it"
+			} else if !p.dra.DriverRuns() {
+				advice = "start NVIDIA's DRA driver, which must unprepare it"
+			}
+			return api.Errorf(api.ErrUnavailable, "slave pod %s is deleted, but its claim still has its GPUs: %s", name, advice)
+		}
+	}
 }
 
 // awaitReleased waits until a deleted slave pod has left both the cache and the kubelet's allocations.

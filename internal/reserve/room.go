@@ -39,7 +39,9 @@ func (p *Pool) CheckRoom(ctx context.Context, spec Spec, pods, gpusEach int) err
 		return err
 	}
 	need := p.requests(pods)
-	need[spec.resource()] = count(pods * gpusEach)
+	if p.DeviceClass(spec) == "" { // only the scheduler knows which devices are free for a claim
+		need[spec.resource()] = count(pods * gpusEach)
+	}
 	return checkFit(left, need)
 }
 

@@ -2,6 +2,7 @@ package reserve
 
 import (
 	"encoding/json"
+	"strconv"
 	"strings"
 	"time"
 
@@ -20,6 +21,8 @@ type Slave struct {
 	Gang     string
 	Resource string
 	Terms    target.Terms
+	// DeviceClass is that of the pod's claim. It is empty if the pod has its GPUs from the device plugin.
+	DeviceClass string
 	// Created is when the pod was created, or when it stopped being a placeholder.
 	Created time.Time
 	// Placeholder says that the pod has no target yet. See [Placeholders].
@@ -34,7 +37,7 @@ type Slave struct {
 	Unschedulable string
 	// Nominated says that the pod waits for the pods that the scheduler has preempted for it.
 	Nominated bool
-	// Ended says why the pod no longer reserves anything: it has finished, or was force-deleted.
+	// Ended says why the pod no longer reserves anything: it has finished, was force-deleted, or failed a check in verify.go.
 	Ended string
 	// Evicted is when we saw the pod being deleted gracefully, and Deadline is when its reservation expires.
 	Evicted, Deadline time.Time
@@ -50,7 +53,7 @@ func describe(pod *corev1.Pod, known Slave, now time.Time) Slave {
 		Name: pod.Name, Node: annotations[nodeKey], Gang: annotations[gangKey], Created: pod.CreationTimestamp.Time,
 		Target:   target.Target{Namespace: annotations[namespaceKey], Pod: annotations[podKey], PodUID: annotations[podUIDKey], Container: annotations[containerKey]},
 		Admitted: pod.Status.StartTime != nil,
-		Evicted:  known.Evicted, Deadline: known.Deadline,
+		Ended:    known.Ended, Evicted: known.Evicted, Deadline: known.Deadline,
 	}
 	if json.Unmarshal([]byte(annotations[termsKey]), &s.Terms) != nil || s.Terms.TTL < 0 || s.Terms.Idle < 0 {
 		s.Terms = target.Terms{}
@@ -76,6 +79,10 @@ func describe(pod *corev1.Pod, known Slave, now time.Time) Slave {
 				s.Resource, s.GPUs = string(name), int(quantity.Value())
 			}
 		}
+	}
+	if s.DeviceClass = annotations[deviceClassKey]; s.DeviceClass != "" {
+		s.Resource = annotations[resourceKey]
+		s.GPUs, _ = strconv.Atoi(annotations[countKey]) // without a count, the pod is never reused as a placeholder
 	}
 	s.Nominated = pod.Status.NominatedNodeName != "" && pod.Spec.NodeName == ""
 	for _, c := range pod.Status.Conditions {

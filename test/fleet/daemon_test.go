@@ -54,7 +54,7 @@ func startDaemon(n *node, live *config.Live, log *slog.Logger) (*daemon, error) 
 	pods := reserve.PodChecker{Cluster: d.cluster, Runtime: n.kubelet}
 	uptime := func() ledger.Uptime { return ledger.Uptime(time.Since(n.booted)) }
 	d.quota = quota.New(quota.Dependencies{Ledger: file.Ledger, Cluster: d.cluster, Events: recorder.Record, Uptime: uptime, Log: log})
-	placeholders := &reserve.Placeholders{DevicePlugin: reserve.DevicePlugin{Slaves: d.pool}, Pool: d.pool}
+	placeholders := &reserve.Placeholders{Pool: d.pool}
 	allocator := allocate.New(allocate.Dependencies{
 		Ledger: file.Ledger, Reserver: placeholders, Placeholders: placeholders, Quota: d.quota, Pool: d.pool, Pods: pods, Driver: n.driver,
 		Waited: func(string, error, time.Duration) {}, Uptime: uptime, Log: log,

@@ -43,17 +43,19 @@ func (a *Auditor) readAllocations(ctx context.Context) (allocations, error) {
 // unexpected returns those of the accessible GPUs that the kubelet has allocated neither to the container nor to its slave pods.
 // An attachment in the ledger is not enough: if its slave pod was deleted while the daemon was down, the access has no reservation.
 func (all allocations) unexpected(c containerInfo, accessible []device.GPU) []device.GPU {
-	listed := false
+	listed := 0
 	for _, a := range all.kubelet {
 		own := a.Namespace == c.target.Namespace && a.Pod == c.target.Pod && a.Container == c.target.Container
-		listed = listed || own
+		if own {
+			listed++
+		}
 		if own || all.slaveTargets[a.Slave()] == c.target {
 			accessible = slices.DeleteFunc(accessible, func(gpu device.GPU) bool { return gpu.Is(a.DeviceID) })
 		}
 	}
-	// The kubelet does not list init containers, and misses some pods just after it starts.
-	// A container that is not listed may have as many GPUs as its spec requests.
-	if !listed && len(accessible) <= c.requestedGPUs {
+	// The kubelet does not list init containers, and misses some pods just after it starts. Admin access through a claim
+	// is no allocation either. So a container may have as many further GPUs as its spec asks for beyond those that are listed.
+	if len(accessible) <= c.requestedGPUs+c.claimedGPUs-listed {
 		return nil
 	}
 	return accessible

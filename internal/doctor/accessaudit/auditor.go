@@ -49,6 +49,7 @@ type Parts struct {
 	Pool interface {
 		Allocations(context.Context) (reserve.Allocations, error)
 		Slaves(context.Context) (map[string]reserve.Slave, error)
+		CountClaimed(context.Context, *corev1.Pod, corev1.Container) (int, error)
 	}
 	Driver interface {
 		Computing(uuids []string) (map[string][]int, error)

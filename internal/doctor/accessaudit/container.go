@@ -29,9 +29,9 @@ type containerInfo struct {
 
 	// podTried is true once the API server has been asked for the pod, and podFetched once it has returned the pod.
 	podTried, podFetched bool
-	// agent and requestedGPUs come from the pod.
-	agent         bool
-	requestedGPUs int
+	// agent comes from the pod, requestedGPUs from the container's limits, and claimedGPUs from its ResourceClaims.
+	agent                      bool
+	requestedGPUs, claimedGPUs int
 }
 
 // couldOpen reports whether the container could open the GPU when it was last scanned.
@@ -82,8 +82,16 @@ func (a *Auditor) inspect(ctx context.Context, id string, t target.Target, c con
 // as an ordinary workload that requests no GPU.
 func (a *Auditor) withPod(ctx context.Context, c containerInfo) containerInfo {
 	c.podTried = true
-	if pod, _ := a.parts.Cluster.PodObject(ctx, c.target.Namespace, c.target.Pod); pod != nil {
-		c.podFetched, c.agent, c.requestedGPUs = true, isAgent(pod), requestedGPUs(pod, c.target.Container)
+	pod, _ := a.parts.Cluster.PodObject(ctx, c.target.Namespace, c.target.Pod)
+	if pod == nil {
+		return c
+	}
+	c.podFetched, c.agent = true, isAgent(pod)
+	for _, spec := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+		if spec.Name == c.target.Container {
+			claimed, err := a.parts.Pool.CountClaimed(ctx, pod, spec)
+			c.podFetched, c.requestedGPUs, c.claimedGPUs = err == nil, requestedGPUs(spec), claimed
+		}
 	}
 	return c
 }
@@ -94,12 +102,10 @@ func isAgent(pod *corev1.Pod) bool {
 	return owner != nil && (owner.Kind == "DaemonSet" || owner.Kind == "Node")
 }
 
-func requestedGPUs(pod *corev1.Pod, name string) (n int) {
-	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
-		for resource, amount := range c.Resources.Limits {
-			if c.Name == name && strings.HasPrefix(string(resource), "nvidia.com/") {
-				n += int(amount.Value())
-			}
+func requestedGPUs(c corev1.Container) (n int) {
+	for resource, amount := range c.Resources.Limits {
+		if strings.HasPrefix(string(resource), "nvidia.com/") {
+			n += int(amount.Value())
 		}
 	}
 	return n

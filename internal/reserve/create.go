@@ -1,0 +1,172 @@
+package reserve
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"sync"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve/dra"
+)
+
+const dryRunQuery = "?dryRun=All"
+
+// Reservation is a slave pod and the GPUs that the kubelet gave it.
+type Reservation struct {
+	Slave     string
+	DeviceIDs []string
+}
+
+// CreateSlaves creates a number of slave pods with gpusEach GPUs from the device plugin, and waits until the kubelet has admitted
+// all of them. On an error it also returns the pods that may exist, for the caller to release.
+//
+// It returns as soon as ctx ends. The API server may still complete a create that was cut short, even after the
+// release that was meant to undo it, so the caller must also delete the orphans that appear in [Pool.Slaves].
+func (p *Pool) CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) ([]Reservation, error) {
+	inputs, err := p.takePrefetched(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkAdvertised(inputs.node, spec.resource(), pods*gpusEach); err != nil {
+		return nil, err
+	}
+	reservations, err := p.createAll(ctx, inputs, spec, slices.Repeat([]Selection{{Count: gpusEach}}, pods), "")
+	if err == nil {
+		err = p.awaitDevices(ctx, reservations, gpusEach)
+	}
+	if errors.Is(err, api.ErrInsufficient) {
+		err = cmp.Or(p.checkSchedulerView(ctx, inputs.node, spec.resource()), err)
+	}
+	return reservations, err
+}
+
+// CreateClaimingSlaves is like [Pool.CreateSlaves] for a node with DRA. It creates a slave pod and a claim for each selection,
+// and waits until the driver has prepared all of their devices.
+func (p *Pool) CreateClaimingSlaves(ctx context.Context, spec Spec, selections []Selection) ([]Reservation, error) {
+	class := cmp.Or(p.DeviceClass(spec), driverClass(spec.Resource)) // the node may have just changed to the device plugin
+	if err := p.dra.CheckClass(ctx, class); err != nil {
+		return nil, err
+	}
+	inputs, err := p.takePrefetched(ctx)
+	if err != nil {
+		return nil, err
+	}
+	reservations, err := p.createAll(ctx, inputs, spec, selections, class)
+	if err == nil {
+		err = p.awaitPrepared(ctx, reservations, selections)
+	}
+	return reservations, err
+}
+
+// createAll creates a slave pod for each selection, all at once. class is empty for the device plugin.
+func (p *Pool) createAll(ctx context.Context, inputs podInputs, spec Spec, selections []Selection, class string) ([]Reservation, error) {
+	reservations, errs := make([]Reservation, len(selections)), make([]error, len(selections))
+	var creating sync.WaitGroup
+	for i, selection := range selections {
+		creating.Go(func() { reservations[i].Slave, errs[i] = p.create(ctx, "", inputs, spec, selection, class) })
+	}
+	creating.Wait()
+	return reservations, joinDistinct(errs)
+}
+
+// joinDistinct is [errors.Join] without repeated messages. The pods of one request usually fail for the same reason.
+func joinDistinct(errs []error) error {
+	var distinct []error
+	for _, err := range errs {
+		if err != nil && !slices.ContainsFunc(distinct, func(seen error) bool { return seen.Error() == err.Error() }) {
+			distinct = append(distinct, err)
+		}
+	}
+	return errors.Join(distinct...)
+}
+
+// CreatePlaceholder creates a slave pod for a spec without a target. It does not wait for the scheduler.
+func (p *Pool) CreatePlaceholder(ctx context.Context, spec Spec) (string, error) {
+	inputs, err := p.prepare(ctx)
+	if err != nil {
+		return "", err
+	}
+	class, selection, err := p.selectAny(ctx, spec, 1)
+	if err != nil {
+		return "", err
+	}
+	return p.create(ctx, "", inputs, spec, selection, class)
+}
+
+// DryRun makes every check that comes before a slave pod reaches the scheduler. It creates nothing.
+func (p *Pool) DryRun(ctx context.Context, spec Spec, gpus int) error {
+	inputs, err := p.prepare(ctx)
+	if err != nil {
+		return err
+	}
+	class, selection, err := p.selectAny(ctx, spec, gpus)
+	if err == nil && class == "" {
+		err = checkAdvertised(inputs.node, spec.resource(), gpus)
+	}
+	if err == nil {
+		_, err = p.create(ctx, dryRunQuery, inputs, spec, selection, class)
+	}
+	return err
+}
+
+// selectAny returns the class and the selection with which a slave pod can get any devices of the spec's resource.
+func (p *Pool) selectAny(ctx context.Context, spec Spec, gpus int) (class string, _ Selection, _ error) {
+	selection := Selection{Count: gpus}
+	if class = p.DeviceClass(spec); class == "" {
+		return "", selection, nil
+	}
+	devices, err := p.Allocatable(ctx)
+	for _, d := range devices {
+		if d.Resource == string(spec.resource()) {
+			selection.Among = append(selection.Among, d.ID)
+		}
+	}
+	return class, selection, cmp.Or(err, p.dra.CheckClass(ctx, class))
+}
+
+// create creates one slave pod, and its claim if there is a class. It also returns the pod's name after an error.
+func (p *Pool) create(ctx context.Context, query string, inputs podInputs, spec Spec, selection Selection, class string) (string, error) {
+	pod := manifest(spec, selection.Count, inputs.node, inputs.image, inputs.options)
+	client, node, err := p.cluster.Connect(ctx)
+	if err != nil {
+		return pod.Name, err
+	}
+	if class == "" {
+		return pod.Name, createPod(ctx, client, query, pod, nil)
+	}
+	// The pod comes first, so that it can own the claim. The scheduler waits for the claim,
+	// and a pod that a crash leaves without one is deleted like any other orphan.
+	p.awaitingClaim.Store(pod.Name, true)
+	defer p.awaitingClaim.Delete(pod.Name)
+	useClaim(pod, spec, selection.Count, node, class)
+	var created metav1.PartialObjectMetadata
+	if err := createPod(ctx, client, query, pod, &created); err != nil {
+		return pod.Name, err
+	}
+	err = client.Create(ctx, dra.ClaimsPath+query, dra.NewClaim(&created, node, class, selection.Count, selection.Among), nil)
+	return pod.Name, explainCreateError(ctx, client, "a slave pod's ResourceClaim", err)
+}
+
+// createPod posts a slave pod, and adapts it to a cluster that rejects the usual manifest.
+func createPod(ctx context.Context, client *kube.Client, query string, pod *corev1.Pod, into any) error {
+	err := client.Create(ctx, slavesPath+query, pod, into)
+	if apierrors.IsForbidden(err) && strings.Contains(err.Error(), refusedBySCC) {
+		// On OpenShift a fixed user ID needs a grant of the SCC nonroot-v2. Without one, the SCC restricted-v2,
+		// which everyone may use, assigns an ID from the namespace's range.
+		pod.Spec.SecurityContext.RunAsUser, pod.Spec.SecurityContext.RunAsGroup = nil, nil
+		err = client.Create(ctx, slavesPath+query, pod, into)
+	}
+	if apierrors.IsInvalid(err) && strings.Contains(err.Error(), "lifecycle.preStop") {
+		pod.Spec.Containers[0].Lifecycle = nil // before Kubernetes 1.30 there is no sleep action
+		err = client.Create(ctx, slavesPath+query, pod, into)
+	}
+	return explainCreateError(ctx, client, "a slave pod", err)
+}

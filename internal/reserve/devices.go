@@ -1,0 +1,123 @@
+package reserve
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve/dra"
+)
+
+// This file finds out whether the node uses the device plugin or DRA, and describes the devices of both in the same terms.
+
+// migPrefix starts the resource of a MIG device under the device plugin's strategy "mixed".
+const migPrefix = vendorPrefix + "mig-"
+
+// AnyClass as a [Spec.DeviceClass] stands for the driver's own class, which excludes no device of the resource.
+const AnyClass = "*"
+
+// Allocatable returns the healthy devices, allocated or not, or nil if the kubelet is too old to tell. It fails when there are none,
+// for example while the device plugin or the DRA driver restarts, and when the GPUs are managed in a way that we do not support.
+func (p *Pool) Allocatable(ctx context.Context) ([]Device, error) {
+	devices, usesDRA, err := p.detect(ctx)
+	if err != nil || !usesDRA {
+		return devices, err
+	}
+	published, err := p.dra.Devices(ctx)
+	for _, d := range published {
+		resource := Resource
+		if d.Profile != "" {
+			resource = migPrefix + strings.ReplaceAll(d.Profile, "+", ".") // as the device plugin names it, so that one setting suits both
+		}
+		devices = append(devices, Device{Resource: resource, ID: d.UUID})
+	}
+	return sortDevices(devices), err
+}
+
+// detect finds out what offers the node's GPUs. If that is the device plugin, it returns the plugin's devices.
+func (p *Pool) detect(ctx context.Context) (devices []Device, usesDRA bool, err error) {
+	devices, err = p.kubelet.Allocatable(ctx)
+	noPlugin, usesDRA := errors.Is(err, errNoPluginDevices), p.dra.DriverRuns()
+	switch {
+	case noPlugin && !usesDRA && p.dra.DriverHasRun():
+		return nil, false, api.Errorf(api.ErrUnavailable, "NVIDIA's DRA driver is not running on this node, and no device plugin offers a GPU: start one of them, then retry")
+	case err == nil && usesDRA:
+		return nil, false, api.Errorf(api.ErrUnsupported, "both NVIDIA's device plugin and its DRA driver offer this node's GPUs, so the scheduler can give one GPU to two pods: stop one of them")
+	case err != nil && !(noPlugin && usesDRA):
+		return nil, false, err
+	}
+	p.usesDRA.Store(usesDRA)
+	return devices, usesDRA, nil
+}
+
+// DeviceClass returns the class from which a slave pod would claim its GPUs, or "" if the node uses the device plugin.
+// It goes by the last [Pool.Allocatable] that could tell.
+func (p *Pool) DeviceClass(spec Spec) string {
+	switch {
+	case !p.usesDRA.Load():
+		return ""
+	case spec.DeviceClass == AnyClass:
+		return driverClass(spec.Resource)
+	}
+	return cmp.Or(spec.DeviceClass, p.options().DeviceClass, driverClass(spec.Resource))
+}
+
+// CanPreempt reports whether the scheduler preempts pods to get a slave pod its GPUs. It never does so for a claim.
+func (p *Pool) CanPreempt() bool { return !p.usesDRA.Load() }
+
+// driverClass returns the DeviceClass that NVIDIA's driver has for the devices of a resource.
+func driverClass(resource string) string {
+	if strings.HasPrefix(resource, migPrefix) {
+		return dra.MIGClass
+	}
+	return dra.GPUClass
+}
+
+// OfClass narrows devices to those of a DeviceClass, if it has any. That is only possible for the driver's own classes:
+// the others have CEL selectors, which only the scheduler evaluates.
+func OfClass(devices []Device, class string) []Device {
+	if matching := slices.DeleteFunc(slices.Clone(devices), func(d Device) bool { return driverClass(d.Resource) != class }); len(matching) > 0 {
+		return matching
+	}
+	return devices
+}
+
+// Allocations returns which container has which GPU, from the device plugin or through a claim.
+// Each call also makes the kubelet garbage-collect its device state, so do not call it in a tight loop.
+func (p *Pool) Allocations(ctx context.Context) (Allocations, error) {
+	reply, err := p.kubelet.list(ctx)
+	if err != nil {
+		return nil, err
+	}
+	uses, err := p.dra.Uses(ctx, reply.GetPodResources())
+	if err != nil {
+		return nil, err
+	}
+	var claimed Allocations
+	for _, use := range uses {
+		claimed = append(claimed, Allocation{DeviceID: use.UUID, Namespace: use.Namespace, Pod: use.Pod, Container: use.Container})
+	}
+	fromPlugin := pluginAllocations(reply, isGPU)
+	// The scheduler keeps separate accounts for the device plugin and for DRA. A slave pod in one does not keep out a pod in the other.
+	return slices.Concat(fromPlugin.withoutSlavesLosingTo(claimed), claimed.withoutSlavesLosingTo(fromPlugin)), nil
+}
+
+// withoutSlavesLosingTo leaves out the slave pods whose GPU an ordinary pod has in others.
+func (all Allocations) withoutSlavesLosingTo(others Allocations) Allocations {
+	return slices.DeleteFunc(slices.Clone(all), func(a Allocation) bool {
+		return a.Slave() != "" && slices.ContainsFunc(others, func(b Allocation) bool { return b.Slave() == "" && b.DeviceID == a.DeviceID })
+	})
+}
+
+// CountClaimed is [dra.Node.CountClaimed].
+func (p *Pool) CountClaimed(ctx context.Context, pod *corev1.Pod, c corev1.Container) (int, error) {
+	if !p.dra.DriverHasRun() { // its claims are for other drivers, and the daemon may lack the permission to read them
+		return 0, nil
+	}
+	return p.dra.CountClaimed(ctx, pod, c)
+}
