@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
@@ -179,6 +180,7 @@ func deletingAPodsObjectsGetsNoGPUBeyondTheQuota(s *scene) {
 	}
 	second := s.pod("second", in)
 	deletePod := func(c testnode.Container, cascade string) {
+		s.makeGarbageCollectorWaitFor("ml")
 		if out := s.asEditorOf("ml", "delete", "pod", c.Pod, "--wait=false", "--cascade="+cascade); out.Exit != 0 {
 			s.Fatal(out)
 		}
@@ -219,6 +221,22 @@ func deletingAPodsObjectsGetsNoGPUBeyondTheQuota(s *scene) {
 	s.wantEnded(holder)
 	s.Exec("kubectl", "delete", "gpuattachments", "--all", "--namespace=ml")
 	end(first)
+}
+
+// makeGarbageCollectorWaitFor makes sure that deleting a pod affects its objects in a namespace. Otherwise that is a race,
+// which the collector can lose in two ways: it has not seen the objects yet, or it finishes with the pod before it gets to them.
+func (s *scene) makeGarbageCollectorWaitFor(namespace string) {
+	objects, err := s.objects(namespace)
+	s.must(err)
+	for _, o := range objects {
+		s.Exec("kubectl", "patch", "gpuattachment", o.Name, "--namespace", namespace, "--type=json",
+			"-p", `[{"op":"add","path":"/metadata/ownerReferences/0/blockOwnerDeletion","value":true}]`)
+	}
+	// The collector reads all objects from one watch. Once it has deleted a later object, it has seen the earlier changes.
+	marker := objects[0]
+	marker.ObjectMeta = metav1.ObjectMeta{Name: "marker", OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Pod", Name: "none", UID: "none"}}}
+	s.must(s.API(http.MethodPost, gpuattachment.Path("default"), marker, nil))
+	s.awaitObjects("default")
 }
 
 func objectsAreRepairedAndNeverDelayARevocation(s *scene) {
