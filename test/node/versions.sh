@@ -13,6 +13,7 @@ HELM_VERSION=4.2.0 # must be on conda-forge
 
 # These are for the other flavours.
 TOOLKIT_VERSION=1.20.2 # the version that the device plugin generates CDI specs with
+DRA_DRIVER_VERSION=0.4.1
 OLD_CONTAINERD_VERSION=1.6.36
 OLD_KUBERNETES_VERSION=1.23.6 # the last minor release with dockershim; must be on conda-forge
 

@@ -111,6 +111,18 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major,
   return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetArchitecture(nvmlDevice_t device, nvmlDeviceArchitecture_t *architecture) {
+  ENTER_DEVICE(device);
+  *architecture = NVML_DEVICE_ARCH_HOPPER;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetBrand(nvmlDevice_t device, nvmlBrandType_t *brand) {
+  ENTER_DEVICE(device);
+  *brand = NVML_BRAND_NVIDIA;
+  return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t device, nvmlDevice_t other,
                                                  nvmlGpuTopologyLevel_t *level) {
   ENTER_DEVICE(device);

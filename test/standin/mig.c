@@ -5,9 +5,11 @@
 #include "standin.h"
 
 // The profiles of 1 to 4 slices have the numbers 0 to 3, for both kinds of instance.
-enum { PROFILES = 4, MAX_DEVICES = 7 };
+enum { PROFILES = 4, MAX_DEVICES = 7, MEMORY_SLICES = 8 };
 
-unsigned long long mig_mib(unsigned slices) { return GPU_MIB / 8 * (slices == 3 ? 4 : slices); }
+static unsigned memory_slices(unsigned slices) { return slices == 3 ? 4 : slices; }
+
+unsigned long long mig_mib(unsigned slices) { return GPU_MIB / MEMORY_SLICES * memory_slices(slices); }
 
 bool find_mig(const char *uuid, struct gpu *mig) {
   FILE *file = open_state("migs");
@@ -29,6 +31,17 @@ static nvmlDevice_t parent_of(const struct gpu *mig) {
   struct gpu parent = {0};
   strcpy(parent.uuid, mig->parent);
   return handle_of(&parent);
+}
+
+// A GPU's instances lie one after another, in the order of their lines. The DRA driver names a device by its placement.
+static nvmlGpuInstancePlacement_t placement_of(const struct gpu *mig) {
+  nvmlGpuInstancePlacement_t placement = {.size = memory_slices(mig->slices)};
+  FILE *file = open_state("migs");
+  for (struct gpu other; next_mig(file, &other) && strcmp(other.uuid, mig->uuid) != 0;) {
+    if (strcmp(other.parent, mig->parent) == 0) placement.start += memory_slices(other.slices);
+  }
+  if (file) fclose(file);
+  return placement;
 }
 
 // Like ENTER_DEVICE, for the handle of a MIG device or of one of its instances.
@@ -81,7 +94,7 @@ nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t device, unsigned *id) {
   return NVML_SUCCESS;
 }
 
-// The device plugin uses the calls below to learn a MIG device's profile, which names its resource.
+// The device plugin and the DRA driver use the calls below to learn a MIG device's profile, which names its resource.
 
 nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t device, nvmlDeviceAttributes_t *attributes) {
   ENTER_MIG(device);
@@ -98,6 +111,17 @@ nvmlReturn_t nvmlDeviceGetGpuInstanceProfileInfo(nvmlDevice_t device, unsigned p
   return NVML_SUCCESS;
 }
 
+// Without an array, this only counts.
+nvmlReturn_t nvmlDeviceGetGpuInstancePossiblePlacements_v2(nvmlDevice_t device, unsigned profile,
+                                                           nvmlGpuInstancePlacement_t *placements, unsigned *count) {
+  ENTER_DEVICE(device);
+  if (profile >= PROFILES) return NVML_ERROR_NOT_SUPPORTED;
+  unsigned size = memory_slices(profile + 1);
+  *count = size == 1 ? MAX_DEVICES : MEMORY_SLICES / size;
+  for (unsigned i = 0; placements && i < *count; i++) placements[i] = (nvmlGpuInstancePlacement_t){i * size, size};
+  return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetGpuInstanceById(nvmlDevice_t device, unsigned id, nvmlGpuInstance_t *instance) {
   ENTER_DEVICE(device);
   struct gpu mig;
@@ -111,7 +135,8 @@ nvmlReturn_t nvmlDeviceGetGpuInstanceById(nvmlDevice_t device, unsigned id, nvml
 
 nvmlReturn_t nvmlGpuInstanceGetInfo(nvmlGpuInstance_t instance, nvmlGpuInstanceInfo_t *info) {
   ENTER_MIG(instance);
-  *info = (nvmlGpuInstanceInfo_t){.device = parent_of(&gpu), .id = gpu.gpu_instance, .profileId = gpu.slices - 1};
+  *info = (nvmlGpuInstanceInfo_t){
+      .device = parent_of(&gpu), .id = gpu.gpu_instance, .profileId = gpu.slices - 1, .placement = placement_of(&gpu)};
   return NVML_SUCCESS;
 }
 

@@ -20,6 +20,9 @@ import (
 // ErrNotFound is the API server's 404.
 var ErrNotFound = errors.New("not found")
 
+// errConflict is the API server's 409.
+var errConflict = errors.New("conflict")
+
 // cluster is a client of the API server. Running kubectl for each poll would use most of the machine.
 type cluster struct {
 	url    string
@@ -65,6 +68,8 @@ func (c cluster) call(method, path string, body, result any) error {
 	switch {
 	case resp.StatusCode == http.StatusNotFound:
 		return fmt.Errorf("%s %s: %w", method, path, ErrNotFound)
+	case resp.StatusCode == http.StatusConflict:
+		return fmt.Errorf("%s %s: %w: %s", method, path, errConflict, text)
 	case resp.StatusCode >= http.StatusMultipleChoices:
 		return fmt.Errorf("%s %s: %s", method, path, text)
 	case err != nil || result == nil:

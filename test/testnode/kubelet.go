@@ -11,6 +11,7 @@ import (
 )
 
 // Allocations maps each GPU's UUID to the pods that the kubelet has allocated it to, as NAMESPACE/NAME.
+// A device of a ResourceClaim counts once the DRA driver has prepared it.
 func (n *Node) Allocations() (map[string][]string, error) {
 	socket := n.Path("/var/lib/kubelet/pod-resources/kubelet.sock")
 	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
@@ -27,13 +28,33 @@ func (n *Node) Allocations() (map[string][]string, error) {
 	allocations := map[string][]string{}
 	for _, pod := range list.GetPodResources() {
 		for _, container := range pod.GetContainers() {
-			for _, devices := range container.GetDevices() {
-				for _, id := range devices.GetDeviceIds() {
-					id, _, _ = strings.Cut(id, "::") // A replica counts as its GPU.
-					allocations[id] = append(allocations[id], pod.GetNamespace()+"/"+pod.GetName())
-				}
+			uuids, err := n.allocatedTo(container)
+			if err != nil {
+				return nil, err
+			}
+			for _, uuid := range uuids {
+				allocations[uuid] = append(allocations[uuid], pod.GetNamespace()+"/"+pod.GetName())
 			}
 		}
 	}
 	return allocations, nil
+}
+
+func (n *Node) allocatedTo(container *podresources.ContainerResources) (uuids []string, err error) {
+	for _, devices := range container.GetDevices() {
+		for _, id := range devices.GetDeviceIds() {
+			id, _, _ = strings.Cut(id, "::") // A replica counts as its GPU.
+			uuids = append(uuids, id)
+		}
+	}
+	for _, claim := range container.GetDynamicResources() {
+		for _, device := range claim.GetClaimResources() {
+			uuid, err := n.deviceUUID(device.GetDeviceName())
+			if err != nil {
+				return nil, err
+			}
+			uuids = append(uuids, uuid)
+		}
+	}
+	return uuids, nil
 }

@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -22,13 +23,15 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
 )
 
-// Flavour is the kind of node to boot. The zero value is v2, systemd, containerd 2, runc and 4 GPUs.
+// Flavour is the kind of node to boot. The zero value is v2, systemd, containerd 2, runc, the device plugin and 4 GPUs.
 type Flavour struct {
 	Cgroup  string // v2 or v1
 	Driver  string // systemd or cgroupfs
 	Runtime string // containerd, containerd-1.6 or dockershim
 	OCI     string // runc or crun
 	GPUs    int
+	// Allocator is [DevicePlugin] or [DRA]. It is what the node boots with, and [Node.UsesDRA] follows a switch.
+	Allocator string
 	// Hybrid mounts cgroup v2, without controllers, beside v1.
 	Hybrid bool
 	// Chart says that the daemon comes from the Helm chart instead of the package.
@@ -53,6 +56,10 @@ type machine struct {
 	controlPlane string
 	// hasPeers is set once the cluster has another node.
 	hasPeers atomic.Bool
+
+	usesDRA atomic.Bool
+	// deviceUUIDs maps the DRA driver's device names to UUIDs. It outlasts the ResourceSlice, which goes when the driver stops.
+	deviceUUIDs sync.Map
 
 	init    atomic.Pointer[os.Process]
 	cluster cluster
@@ -79,7 +86,7 @@ func Start(t testing.TB, f Flavour) *Node {
 func Boot(t testing.TB, f Flavour) *Node {
 	t.Helper()
 	f.Cgroup, f.Driver, f.GPUs = cmp.Or(f.Cgroup, "v2"), cmp.Or(f.Driver, "systemd"), cmp.Or(f.GPUs, 4)
-	f.Runtime, f.OCI = cmp.Or(f.Runtime, "containerd"), cmp.Or(f.OCI, "runc")
+	f.Runtime, f.OCI, f.Allocator = cmp.Or(f.Runtime, "containerd"), cmp.Or(f.OCI, "runc"), cmp.Or(f.Allocator, DevicePlugin)
 	if !testenv.Wanted(f.Cgroup) {
 		t.Skipf("TEST_CGROUPS leaves out %s", f.Cgroup)
 	}
@@ -91,7 +98,14 @@ func Boot(t testing.TB, f Flavour) *Node {
 // From then on, [Node.CreatePod] on either node pins the pod to that node.
 func (n *Node) Join(t testing.TB) *Node {
 	t.Helper()
+	return n.JoinWith(t, n.Allocator)
+}
+
+// JoinWith is [Node.Join] for a worker with the given allocator.
+func (n *Node) JoinWith(t testing.TB, allocator string) *Node {
+	t.Helper()
 	m := newMachine(t, n.Flavour)
+	m.Allocator = allocator
 	m.controlPlane = cmp.Or(n.controlPlane, n.Name)
 	m.hasPeers.Store(true)
 	n.hasPeers.Store(true)
@@ -118,6 +132,10 @@ func (m *machine) up(t testing.TB) *Node {
 	n := &Node{machine: m, t: t}
 	n.boot("up")
 	n.connect()
+	if m.Allocator == DRA {
+		m.usesDRA.Store(true)
+		n.awaitGPUs()
+	}
 	return n.For(t)
 }
 
@@ -188,7 +206,7 @@ func (m *machine) script(args ...string) *exec.Cmd {
 	}
 	cmd.Env = append(os.Environ(),
 		"NODE_NAME="+m.Name, "NODE_CGROUP="+cgroup, "NODE_DRIVER="+m.Driver, "NODE_GPUS="+strconv.Itoa(m.GPUs),
-		"NODE_RUNTIME="+m.Runtime, "NODE_OCI="+m.OCI, "NODE_JOIN="+m.controlPlane)
+		"NODE_RUNTIME="+m.Runtime, "NODE_OCI="+m.OCI, "NODE_ALLOCATOR="+m.Allocator, "NODE_JOIN="+m.controlPlane)
 	return cmd
 }
 

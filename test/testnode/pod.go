@@ -39,7 +39,7 @@ func WithContainer(name string) func(*corev1.Pod) {
 	}
 }
 
-// WithGPUs makes the first container ask the scheduler for GPUs.
+// WithGPUs makes the first container ask the scheduler for GPUs. On a node with DRA, [Node.CreatePod] turns the limit into a claim.
 func WithGPUs(count int) func(*corev1.Pod) {
 	return func(pod *corev1.Pod) {
 		pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{GPUResource: *resource.NewQuantity(int64(count), resource.DecimalSI)}
@@ -60,7 +60,7 @@ func PodPath(namespace, name string) string { return podsPath(namespace) + "/" +
 func podsPath(namespace string) string { return "/api/v1/namespaces/" + namespace + "/pods" }
 
 // CreatePod creates a pod and returns it as it was stored. In a cluster of several nodes, the scheduler is told to use
-// this node, unless the pod names a node itself.
+// this node, unless the pod names a node itself. On a node with DRA, limits of NVIDIA's resources become claims.
 func (n *Node) CreatePod(pod *corev1.Pod) *corev1.Pod {
 	n.t.Helper()
 	if n.hasPeers.Load() && pod.Spec.NodeName == "" {
@@ -68,6 +68,9 @@ func (n *Node) CreatePod(pod *corev1.Pod) *corev1.Pod {
 		selector := map[string]string{corev1.LabelHostname: n.Name}
 		maps.Copy(selector, pod.Spec.NodeSelector)
 		pod.Spec.NodeSelector = selector
+	}
+	if n.UsesDRA() {
+		pod = n.withClaimsForLimits(pod)
 	}
 	var created corev1.Pod
 	n.must(n.API(http.MethodPost, podsPath(pod.Namespace), pod, &created))

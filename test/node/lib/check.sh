@@ -12,6 +12,9 @@ check_settings() {
   [[ $NODE_RUNTIME =~ ^(containerd|containerd-1\.6|dockershim)$ ]] ||
     die "NODE_RUNTIME=$NODE_RUNTIME: use containerd, containerd-1.6 or dockershim"
   [[ $NODE_OCI =~ ^(runc|crun)$ ]] || die "NODE_OCI=$NODE_OCI: use runc or crun"
+  [[ $NODE_ALLOCATOR =~ ^(device-plugin|dra)$ ]] || die "NODE_ALLOCATOR=$NODE_ALLOCATOR: use device-plugin or dra"
+  [[ $NODE_ALLOCATOR != dra || $NODE_RUNTIME == containerd ]] ||
+    die "NODE_ALLOCATOR=dra needs CDI, which NODE_RUNTIME=$NODE_RUNTIME lacks: use containerd"
   [[ $NODE_GPUS =~ ^([1-9]|1[0-6])$ ]] || die "NODE_GPUS=$NODE_GPUS: use a number from 1 to 16"
 }
 

@@ -38,6 +38,7 @@ part_dir() {
   containerd) version=$CONTAINERD_VERSION ;;
   runc) version=$RUNC_VERSION ;;
   device-plugin) version=$DEVICE_PLUGIN_VERSION ;;
+  dra-driver) version=$DRA_DRIVER_VERSION ;;
   helm) version=$HELM_VERSION ;;
   kwok) version=$KWOK_VERSION ;;
   toolkit) version=$TOOLKIT_VERSION ;;
@@ -56,11 +57,12 @@ part_dir() {
 # shellcheck disable=SC2034
 parts=(kubernetes etcd containerd runc device-plugin debs standin images)
 
-# flavour_parts: prints the further parts that NODE_RUNTIME and NODE_OCI need.
+# flavour_parts: prints the further parts that NODE_RUNTIME, NODE_OCI and NODE_ALLOCATOR need.
 flavour_parts() {
   [[ $NODE_RUNTIME != containerd-1.6 ]] || echo old-containerd
   [[ $NODE_RUNTIME != dockershim ]] || echo old-kubernetes docker
   [[ $NODE_OCI != crun ]] || echo crun
+  [[ $NODE_ALLOCATOR != dra ]] || echo toolkit dra-driver
 }
 
 installed() { [[ -e $(part_dir "$1")/.complete ]]; }

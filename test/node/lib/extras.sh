@@ -17,6 +17,10 @@ install_toolkit() {
   CGO_ENABLED=1 CGO_CFLAGS=-w go_install "github.com/NVIDIA/nvidia-container-toolkit/cmd/nvidia-cdi-hook@v$TOOLKIT_VERSION"
 }
 
+install_dra_driver() {
+  CGO_ENABLED=1 CGO_CFLAGS=-w go_install "sigs.k8s.io/dra-driver-nvidia-gpu/cmd/gpu-kubelet-plugin@v$DRA_DRIVER_VERSION"
+}
+
 install_old_kubernetes() { kubernetes_from_conda "$OLD_KUBERNETES_VERSION"; }
 
 # These are only unpacked, because installing them would replace the machine's own Docker.

@@ -23,7 +23,21 @@ install_driver() {
     list_gpus >"$dir/gpus"
     touch "$dir"/{processes,faults}
   done
-  enable_unit multi-user.target nvidia-device-plugin
+}
+
+# Both units are present if their programs are installed, so that a test can switch a running node.
+configure_allocator() {
+  if installed dra-driver && installed toolkit; then
+    ln -sf "$(part_dir dra-driver)"/bin/* "$root/usr/local/bin/"
+    fill_in /etc/systemd/system/nvidia-dra-driver.service CDI_HOOK "$(part_dir toolkit)/bin/nvidia-cdi-hook"
+  else
+    rm "$root"/etc/systemd/system/nvidia-{dra-driver,device-classes}.service
+  fi
+  if [[ $NODE_ALLOCATOR == dra ]]; then
+    enable_unit multi-user.target nvidia-dra-driver
+  else
+    enable_unit multi-user.target nvidia-device-plugin
+  fi
 }
 
 # The kernel assigns this major at run time, so another driver may have the usual number.

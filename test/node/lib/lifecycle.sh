@@ -31,14 +31,34 @@ booted() {
   die "node $NODE_NAME did not boot"
 }
 
+device_plugin_ready() {
+  inside systemctl --quiet is-active nvidia-device-plugin &&
+    [[ $(inside kubectl --request-timeout=5s get node "$NODE_NAME" -o 'jsonpath={.status.allocatable.nvidia\.com/gpu}') == "$(<"$state/gpus")" ]]
+}
+
+# The kubelet deletes the node's ResourceSlices when it starts, so a slice is not from before a reboot.
+dra_driver_ready() {
+  inside grep -q plugins_registry/gpu.nvidia.com /proc/net/unix &&
+    [[ -n $(inside kubectl --request-timeout=5s get resourceslices --field-selector "spec.nodeName=$NODE_NAME" -o name) ]]
+}
+
+# This asks the node and not NODE_ALLOCATOR, because a test may have switched the node before a reboot.
+gpus_ready() {
+  if inside test -L /etc/systemd/system/multi-user.target.wants/nvidia-dra-driver.service; then
+    dra_driver_ready
+  else
+    device_plugin_ready
+  fi
+}
+
 # After a reboot the API server still has the old status: the boot ID tells the old status from the new.
 ready() {
   local status='{.status.nodeInfo.bootID} {.status.conditions[?(@.type=="Ready")].status}'
-  status+=' {.status.allocatable.nvidia\.com/gpu}{.spec.taints[?(@.key!="node.kubernetes.io/unschedulable")]}'
+  status+='{.spec.taints[?(@.key!="node.kubernetes.io/unschedulable")]}'
   booted && { is_worker || inside systemctl --quiet is-active kube-scheduler kube-controller-manager 2>/dev/null; } &&
-    inside systemctl --quiet is-active nvidia-device-plugin 2>/dev/null &&
     [[ $(inside kubectl --request-timeout=5s get node "$NODE_NAME" -o "jsonpath=$status" 2>/dev/null) == \
-      "$(<"$state/boot-id") True $(<"$state/gpus")" ]] &&
+      "$(<"$state/boot-id") True" ]] &&
+    gpus_ready 2>/dev/null &&
     inside kubectl --request-timeout=5s get serviceaccount/default configmap/kube-root-ca.crt >/dev/null 2>&1
 }
 
