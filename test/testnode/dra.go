@@ -75,6 +75,18 @@ func (n *Node) deviceUUID(name string) (string, error) {
 	return uuid, nil
 }
 
+// SetPrepareFault restarts the DRA driver so that preparing a claim meets a fault of the stand-in NVML, such as "9", "hang" or "2000ms".
+// A delay applies only to the first claim of each GPU.
+func (n *Node) SetPrepareFault(fault string) (remove func()) {
+	n.t.Helper()
+	const faults = "/etc/nvml-standin-plugin/faults"
+	// The driver prepares from a cache that it fills when it starts. It ignores this failure, and starts with an empty cache.
+	n.WriteFile(faults, "nvmlInit * 9\n")
+	n.Exec("systemctl", "restart", DRADriverUnit)
+	n.WriteFile(faults, "nvmlInit * "+fault+"\n")
+	return func() { n.WriteFile(faults, "") }
+}
+
 // ClaimPath returns a ResourceClaim's path on the API server.
 func ClaimPath(namespace, name string) string { return claimsPath(namespace) + "/" + name }
 

@@ -38,7 +38,7 @@ device_plugin_ready() {
 
 # The kubelet deletes the node's ResourceSlices when it starts, so a slice is not from before a reboot.
 dra_driver_ready() {
-  inside grep -q plugins_registry/gpu.nvidia.com /proc/net/unix &&
+  inside systemctl --quiet is-active nvidia-dra-driver &&
     [[ -n $(inside kubectl --request-timeout=5s get resourceslices --field-selector "spec.nodeName=$NODE_NAME" -o name) ]]
 }
 
