@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 )
@@ -27,9 +28,24 @@ func (c checker) apiServer(ctx context.Context, client *kube.Client) (*corev1.No
 func permissions(ctx context.Context, client *kube.Client) findings {
 	// An attach works without the permissions for policies and quotas. Their own checks warn if those are missing.
 	needed := slices.DeleteFunc(kube.Permissions(), func(p kube.Permission) bool {
-		return p.Group == kube.PolicyGroup || slices.Contains(kube.QuotaPermissions(), p)
+		return p.Group == kube.PolicyGroup || slices.Contains(kube.QuotaPermissions(), p) || slices.Contains(kube.DRAPermissions(), p)
 	})
-	return requirePermissions(ctx, client, "the daemon", needed, advice.Setup())
+	found := requirePermissions(ctx, client, "the daemon", needed, advice.Setup())
+	if found[0].Status != api.CheckOK {
+		return found
+	}
+	return draPermissions(ctx, client).or(found)
+}
+
+// draPermissions only warns, because a node with the device plugin needs none of them. On a node with DRA, the daemon's own error names what is missing.
+func draPermissions(ctx context.Context, client *kube.Client) findings {
+	missing, err := client.Missing(ctx, kube.DRAPermissions())
+	if err != nil {
+		return warn(explain(err))
+	} else if len(missing) > 0 {
+		return warn("the credential lacks what the daemon needs on a node with DRA: "+listPermissions(missing), advice.Setup())
+	}
+	return nil
 }
 
 func selfService(ctx context.Context, client *kube.Client) findings {
@@ -44,15 +60,19 @@ func requirePermissions(ctx context.Context, client *kube.Client, who string, ne
 	if len(missing) == 0 {
 		return ok("the credential has all that %s needs", who)
 	}
+	return fail(fmt.Sprintf("the credential lacks what %s needs: %s", who, listPermissions(missing)), remedy)
+}
+
+func listPermissions(permissions []kube.Permission) string {
 	var list []string
-	for _, p := range missing {
+	for _, p := range permissions {
 		list = append(list, p.String())
 	}
-	return fail(fmt.Sprintf("the credential lacks what %s needs: %s", who, strings.Join(list, ", ")), remedy)
+	return strings.Join(list, ", ")
 }
 
 func admissionPolicy(ctx context.Context, client *kube.Client) findings {
-	const risk = ". Without all the policies, one node's credential can touch another's slave pods and GPUAttachments, tenants can use their PriorityClass, and the descheduler can evict them"
+	const risk = ". Without all the policies, one node's credential can touch another's slave pods and GPUAttachments and claim its devices, tenants can use their PriorityClass, and the descheduler can evict them"
 	served, err := client.ServesPolicies(ctx)
 	if err != nil {
 		return warn(explain(err))

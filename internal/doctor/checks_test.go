@@ -6,6 +6,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -48,6 +49,20 @@ func TestEveryMissingOrUnreadablePolicyIsNamed(t *testing.T) {
 	})
 	want(t, admissionPolicy(t.Context(), client), api.CheckWarn,
 		"lacks ValidatingAdmissionPolicy "+kube.SlavePolicy, "may not read ValidatingAdmissionPolicy "+kube.DeschedulerPolicy)
+}
+
+func TestMissingDRAPermissionsAloneAreOnlyAWarning(t *testing.T) {
+	without := func(groups ...string) findings {
+		client, _ := newClient(t, func(w http.ResponseWriter, r *http.Request) {
+			var review authorizationv1.SelfSubjectAccessReview
+			review.Status.Allowed = json.NewDecoder(r.Body).Decode(&review) == nil && !slices.Contains(groups, review.Spec.ResourceAttributes.Group)
+			testenv.Reply(w, review)
+		})
+		return permissions(t.Context(), client)
+	}
+	want(t, without(), api.CheckOK, "has all")
+	want(t, without(kube.DRAGroup), api.CheckWarn, "on a node with DRA", "create resourceclaims.resource.k8s.io -n gpuhotplug", "gpuhotplugctl setup")
+	want(t, without(kube.DRAGroup, ""), api.CheckFail, "get nodes")
 }
 
 func TestSelfServiceWithoutItsPermissionsNamesTheFlag(t *testing.T) {

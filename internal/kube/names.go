@@ -28,6 +28,8 @@ const (
 	PriorityPolicy = "gpuhotplug-priority"
 	// AttachmentPolicy lets each node write only its own GPUAttachments.
 	AttachmentPolicy = "gpuhotplug-attachments"
+	// ClaimPolicy lets each node create ResourceClaims only for its own slave pods.
+	ClaimPolicy = "gpuhotplug-claims"
 	// DeschedulerPolicy keeps the descheduler from evicting slave pods.
 	DeschedulerPolicy = "gpuhotplug-descheduler"
 
@@ -41,7 +43,7 @@ const (
 
 // Policies returns the names of the ValidatingAdmissionPolicies. Each has a binding of the same name.
 func Policies() []string {
-	return []string{AttachmentPolicy, DeschedulerPolicy, PriorityPolicy, SlavePolicy}
+	return []string{AttachmentPolicy, ClaimPolicy, DeschedulerPolicy, PriorityPolicy, SlavePolicy}
 }
 
 // LabelValue shortens a name that is too long for a label, and keeps it unique.

@@ -52,7 +52,7 @@ func Permissions() []Permission {
 		Permission{Verb: "create", Resource: "events"},
 		Permission{Verb: "get", Resource: "namespaces", Name: SlaveNamespace},
 	)
-	list = append(list, QuotaPermissions()...)
+	list = slices.Concat(list, QuotaPermissions(), DRAPermissions())
 	for _, name := range Policies() {
 		list = append(list,
 			Permission{Verb: "get", Group: PolicyGroup, Resource: policyResource, Name: name},

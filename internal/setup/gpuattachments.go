@@ -8,7 +8,6 @@ import (
 	"net/url"
 
 	admissionv1 "k8s.io/api/admissionregistration/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/util/yaml"
 
@@ -38,12 +37,8 @@ func readerRole() object {
 
 // attachmentPolicy lets each node write only its own GPUAttachments.
 func attachmentPolicy() []object {
-	match := matchPods(metav1.LabelSelectorOpIn, admissionv1.Create, admissionv1.Update, admissionv1.Delete)
-	match.NamespaceSelector = &metav1.LabelSelector{}
-	resource := &match.ResourceRules[0].Rule
-	resource.APIGroups, resource.APIVersions, resource.Resources = []string{gpuattachment.Group}, []string{"*"}, []string{gpuattachment.Resource}
 	return policy(kube.AttachmentPolicy, admissionv1.ValidatingAdmissionPolicySpec{
-		MatchConstraints: match,
+		MatchConstraints: matchEverywhere(gpuattachment.Group, gpuattachment.Resource, admissionv1.Create, admissionv1.Update, admissionv1.Delete),
 		MatchConditions:  byADaemon(),
 		Variables: []admissionv1.Variable{
 			accountVariable(),

@@ -17,7 +17,7 @@ import (
 const (
 	// revision must be raised with every change to the shared objects. While a fleet is being upgraded,
 	// it keeps an older setup from removing what newer daemons need.
-	revision    = 6
+	revision    = 7
 	revisionKey = "gpuhotplug.io/revision"
 )
 

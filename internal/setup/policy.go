@@ -16,6 +16,7 @@ import (
 func policies() []object {
 	return slices.Concat(
 		attachmentPolicy(),
+		claimPolicy(),
 		deschedulerPolicy(),
 		policy(kube.PriorityPolicy, admissionv1.ValidatingAdmissionPolicySpec{
 			MatchConstraints: matchPods(metav1.LabelSelectorOpNotIn, admissionv1.Create),
@@ -61,9 +62,9 @@ const labelNamesNode = "size(variables.node) <= 63 ? variables.label == variable
 func ownerVariables() []admissionv1.Variable {
 	return []admissionv1.Variable{
 		accountVariable(),
-		{Name: "pod", Expression: "request.operation == 'CREATE' ? object : oldObject"},
-		{Name: "label", Expression: fmt.Sprintf("variables.pod.metadata.?labels[?'%s'].orValue('')", kube.NodeKey)},
-		{Name: "node", Expression: fmt.Sprintf("variables.pod.metadata.?annotations[?'%s'].orValue(variables.label)", kube.NodeKey)},
+		{Name: "subject", Expression: "request.operation == 'CREATE' ? object : oldObject"},
+		{Name: "label", Expression: fmt.Sprintf("variables.subject.metadata.?labels[?'%s'].orValue('')", kube.NodeKey)},
+		{Name: "node", Expression: fmt.Sprintf("variables.subject.metadata.?annotations[?'%s'].orValue(variables.label)", kube.NodeKey)},
 	}
 }
 
@@ -113,6 +114,15 @@ func matchPods(operator metav1.LabelSelectorOperator, operations ...admissionv1.
 			Rule:       admissionv1.Rule{APIGroups: []string{""}, APIVersions: []string{"v1"}, Resources: []string{"pods"}, Scope: new(admissionv1.AllScopes)},
 		}}},
 	}
+}
+
+// matchEverywhere matches a resource in all namespaces. It matches all versions, because RBAC grants them all.
+func matchEverywhere(group, resource string, operations ...admissionv1.OperationType) *admissionv1.MatchResources {
+	match := matchPods(metav1.LabelSelectorOpIn, operations...)
+	match.NamespaceSelector = &metav1.LabelSelector{}
+	matched := &match.ResourceRules[0].Rule
+	matched.APIGroups, matched.APIVersions, matched.Resources = []string{group}, []string{"*"}, []string{resource}
+	return match
 }
 
 func rule(expression, message string) admissionv1.Validation {

@@ -47,6 +47,7 @@ func slavePodRules() []admissionv1.Validation {
 		rule("!variables.container.?securityContext.?allowPrivilegeEscalation.orValue(true)", "a slave pod cannot gain privileges"),
 		rule("variables.container.?env.orValue([]).all(e, !e.?valueFrom.?secretKeyRef.hasValue()) || "+notSent("sentContainer", "env"),
 			"a slave pod reads no Secret"),
+		ownClaimRule(),
 	}
 	for _, field := range []string{
 		"initContainers", "volumes", "imagePullSecrets", "hostNetwork", "hostPID", "hostIPC",

@@ -141,7 +141,7 @@ func checkPermissions(ctx context.Context, checker permissionChecker, wantSelfSe
 }
 
 // noPolicyRisk is what can happen without the admission policies.
-const noPolicyRisk = "any node can touch every node's slave pods and GPUAttachments, and any pod can use the slave pods' priority"
+const noPolicyRisk = "any node can touch every node's slave pods and GPUAttachments, claim any node's devices, and any pod can use the slave pods' priority"
 
 // preparedCluster is the result of prepareCluster.
 type preparedCluster struct {

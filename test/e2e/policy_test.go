@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net/http"
 	"net/http/httptest"
-	"strings"
 
 	admissionv1 "k8s.io/api/admission/v1"
 	registrationv1 "k8s.io/api/admissionregistration/v1"
@@ -56,7 +55,7 @@ func sidecarOf(pod *corev1.Pod, name string) corev1.Container {
 }
 
 func policiesPassTheTypeCheck(s *scene) {
-	for _, name := range []string{"gpuhotplug-slave-pods", "gpuhotplug-priority", "gpuhotplug-descheduler", "gpuhotplug-attachments"} {
+	for _, name := range []string{"gpuhotplug-slave-pods", "gpuhotplug-priority", "gpuhotplug-descheduler", "gpuhotplug-attachments", "gpuhotplug-claims"} {
 		var policy registrationv1.ValidatingAdmissionPolicy
 		s.Await(name+" has been checked", func() error {
 			err := s.API(http.MethodGet, "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/"+name, nil, &policy)
@@ -78,16 +77,9 @@ func policyRestrictsTheSlavePodSpec(s *scene) {
 	send := func(edits ...func(*corev1.Pod)) error {
 		return call(http.MethodPost, slavePods+dryRun, s.copyOfSlave(slave, edits...), nil)
 	}
-	awaitRefusal := func(phrase string) {
-		s.Await("a hostPath is refused with "+phrase, func() error {
-			if err := send(hostPathSlave); err == nil || !strings.Contains(err.Error(), phrase) {
-				return errors.Join(errors.New("no such refusal yet"), err)
-			}
-			return nil
-		})
-	}
+	sendHostPath := func() error { return send(hostPathSlave) }
 	s.Exec("kubectl", "label", "--overwrite", "namespace", testnode.SlaveNamespace, "pod-security.kubernetes.io/enforce=privileged")
-	awaitRefusal("has no volumes")
+	s.awaitRefusal("has no volumes", sendHostPath)
 
 	s.must(send())
 	exec := &corev1.ExecAction{Command: []string{"/probe"}}
@@ -154,7 +146,7 @@ func policyRestrictsTheSlavePodSpec(s *scene) {
 	}
 
 	s.Setup()
-	awaitRefusal("violates PodSecurity")
+	s.awaitRefusal("violates PodSecurity", sendHostPath)
 }
 
 func policyRestrictsUpdates(s *scene) {

@@ -204,6 +204,90 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: gpuhotplug-claims
+spec:
+  failurePolicy: Fail
+  matchConditions:
+  - expression: request.userInfo.username.startsWith('system:serviceaccount:gpuhotplug-system:')
+    name: by-a-daemon
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+    - apiGroups:
+      - resource.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      resources:
+      - resourceclaims
+      scope: '*'
+  validations:
+  - expression: request.namespace == 'gpuhotplug'
+    message: a node may create ResourceClaims only in namespace gpuhotplug
+    reason: Forbidden
+  - expression: 'variables.account == ''gpuhotplugd'' ? (request.userInfo.?extra[?''authentication.kubernetes.io/node-name''].orValue([])
+      == [variables.node]) : (size(variables.node) <= 248 ? variables.account == ''node-''
+      + variables.node : variables.account.startsWith((''node-'' + variables.node).substring(0,
+      199)))'
+    message: a node may create only its own ResourceClaims
+    reason: Forbidden
+  - expression: 'size(variables.node) <= 63 ? variables.label == variables.node :
+      variables.label.startsWith(variables.node.substring(0, 46))'
+    message: a slave pod's claim is labelled with its node
+    reason: Forbidden
+  - expression: variables.owners.map(o, [o.apiVersion, o.kind]) == [['v1', 'Pod']]
+    message: a slave pod's claim is owned by that pod alone
+    reason: Forbidden
+  - expression: variables.owners.all(o, !o.name.contains('.') && object.metadata.name
+      == o.name + '.' + variables.label.replace('.-', '--'))
+    message: a slave pod's claim is named after that pod and its node
+    reason: Forbidden
+  - expression: size(object.metadata.?finalizers.orValue([])) == 0
+    message: a slave pod's claim has no finalizers
+    reason: Forbidden
+  - expression: size(variables.requests) == 1 && variables.requests[0].?exactly.?allocationMode.orValue('')
+      == 'ExactCount'
+    message: a slave pod's claim has one request, for an exact count
+    reason: Forbidden
+  - expression: variables.requests.all(r, !r.?exactly.?adminAccess.orValue(false))
+    message: a slave pod's claim has no adminAccess
+    reason: Forbidden
+  - expression: variables.requests.all(r, size(r.?exactly.?tolerations.orValue([]))
+      == 0)
+    message: a slave pod's claim has no tolerations
+    reason: Forbidden
+  - expression: size(object.spec.?devices.?config.orValue([])) == 0
+    message: a slave pod's claim has no config
+    reason: Forbidden
+  variables:
+  - expression: request.userInfo.username.substring(40)
+    name: account
+  - expression: 'request.operation == ''CREATE'' ? object : oldObject'
+    name: subject
+  - expression: variables.subject.metadata.?labels[?'gpuhotplug.io/node'].orValue('')
+    name: label
+  - expression: variables.subject.metadata.?annotations[?'gpuhotplug.io/node'].orValue(variables.label)
+    name: node
+  - expression: object.metadata.?ownerReferences.orValue([])
+    name: owners
+  - expression: 'object.spec.devices.requests == null ? [] : object.spec.devices.requests'
+    name: requests
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuhotplug-claims
+spec:
+  policyName: gpuhotplug-claims
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: gpuhotplug-descheduler
 spec:
   failurePolicy: Fail
@@ -354,6 +438,13 @@ spec:
       s[?'f:env'].hasValue()))
     message: a slave pod reads no Secret
     reason: Forbidden
+  - expression: request.operation != 'CREATE' || (object.spec.?resourceClaims.orValue([]).all(c,
+      c.name == 'gpu' && !object.metadata.name.contains('.') && dyn(c).?resourceClaimName.orValue('')
+      == object.metadata.name + '.' + variables.label.replace('.-', '--') || variables.tracked
+      && !variables.sentSpec.exists(s, s[?'f:resourceClaims'][?('k:{"name":"' + c.name
+      + '"}')].hasValue())))
+    message: a slave pod uses only its own ResourceClaim, and no template
+    reason: Forbidden
   - expression: request.operation != 'CREATE' || (!object.spec.?initContainers.hasValue()
       || variables.tracked && !variables.sentSpec.exists(s, s[?'f:initContainers'].hasValue()))
     message: a slave pod has no initContainers
@@ -442,10 +533,10 @@ spec:
   - expression: request.userInfo.username.substring(40)
     name: account
   - expression: 'request.operation == ''CREATE'' ? object : oldObject'
-    name: pod
-  - expression: variables.pod.metadata.?labels[?'gpuhotplug.io/node'].orValue('')
+    name: subject
+  - expression: variables.subject.metadata.?labels[?'gpuhotplug.io/node'].orValue('')
     name: label
-  - expression: variables.pod.metadata.?annotations[?'gpuhotplug.io/node'].orValue(variables.label)
+  - expression: variables.subject.metadata.?annotations[?'gpuhotplug.io/node'].orValue(variables.label)
     name: node
   - expression: object.metadata.?managedFields.orValue([]).map(m, dyn(m).?fieldsV1[?'f:spec'].orValue({}))
     name: sentSpec
@@ -484,6 +575,14 @@ rules:
   - watch
   - patch
   - delete
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - create
+  - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -540,7 +639,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   annotations:
-    gpuhotplug.io/revision: "6"
+    gpuhotplug.io/revision: "7"
   name: gpuhotplug
 rules:
 - apiGroups:
@@ -586,6 +685,25 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - get
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - deviceclasses
+  verbs:
+  - get
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceslices
+  verbs:
+  - list
+  - watch
+- apiGroups:
   - admissionregistration.k8s.io
   resourceNames:
   - gpuhotplug-attachments
@@ -597,6 +715,22 @@ rules:
   - admissionregistration.k8s.io
   resourceNames:
   - gpuhotplug-attachments
+  resources:
+  - validatingadmissionpolicybindings
+  verbs:
+  - get
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - gpuhotplug-claims
+  resources:
+  - validatingadmissionpolicies
+  verbs:
+  - get
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - gpuhotplug-claims
   resources:
   - validatingadmissionpolicybindings
   verbs:
