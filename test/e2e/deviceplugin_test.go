@@ -4,9 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/http"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -22,7 +20,11 @@ func (s *scene) wholeGPUs() map[string]int64 {
 // of allocatable devices.
 func (s *scene) restartPluginAndAwait(want map[string]int64) {
 	s.Helper()
-	s.Sh(`systemctl daemon-reload; systemctl restart nvidia-device-plugin`)
+	s.Sh(`systemctl daemon-reload; systemctl restart "$1"`, s.AllocatorUnit())
+	if s.UsesDRA() {
+		s.Await("the driver publishes the devices", func() error { return s.nodeOffers(want) })
+		return
+	}
 	// The Node may still show the previous plugin's devices, and the scheduler and the kubelet each read the Node from
 	// a cache. Only a pod that gets all devices proves that both are up to date.
 	var canary *corev1.Pod
@@ -63,15 +65,9 @@ func withLimits(counts map[string]int64) func(*corev1.Pod) {
 }
 
 func (s *scene) nodeOffers(want map[string]int64) error {
-	var node corev1.Node
-	if err := s.API(http.MethodGet, "/api/v1/nodes/"+s.Node.Name, nil, &node); err != nil {
+	got, err := s.Allocatable()
+	if err != nil {
 		return err
-	}
-	got := map[string]int64{}
-	for name, quantity := range node.Status.Allocatable {
-		if strings.HasPrefix(string(name), "nvidia.com/") && !quantity.IsZero() {
-			got[string(name)] = quantity.Value()
-		}
 	}
 	if !maps.Equal(got, want) {
 		return fmt.Errorf("the node has the allocatable devices %v, want %v", got, want)
