@@ -163,9 +163,10 @@ func (s *scene) pendingRival() *corev1.Pod {
 	return competitor
 }
 
+// lacksGPUs reports whether the scheduler has refused a pod for its GPU limit or for its claims.
 func lacksGPUs(status corev1.PodStatus) bool {
 	return slices.ContainsFunc(status.Conditions, func(c corev1.PodCondition) bool {
-		return strings.Contains(c.Message, "Insufficient "+string(testnode.GPUResource))
+		return strings.Contains(c.Message, "Insufficient "+string(testnode.GPUResource)) || strings.Contains(c.Message, "cannot allocate all claims")
 	})
 }
 

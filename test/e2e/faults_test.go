@@ -111,8 +111,12 @@ func (s *scene) awaitService(c testnode.Container, gpus int) time.Duration {
 		if err := s.API(http.MethodGet, "/api/v1/nodes/"+s.Node.Name, nil, &node); err != nil {
 			return err
 		}
-		if allocatable := node.Status.Allocatable[testnode.GPUResource]; allocatable.Value() != int64(s.GPUs) || len(node.Spec.Taints) > 0 {
-			return fmt.Errorf("the node has %d allocatable GPUs and the taints %v", allocatable.Value(), node.Spec.Taints)
+		devices, err := s.Allocatable()
+		if err != nil {
+			return err
+		}
+		if allocatable := devices[string(testnode.GPUResource)]; allocatable != int64(s.GPUs) || len(node.Spec.Taints) > 0 {
+			return fmt.Errorf("the node has %d allocatable GPUs and the taints %v", allocatable, node.Spec.Taints)
 		}
 		if answer = s.Ctl("attach", c.Target(), count(gpus)); answer.Error != nil {
 			return answer.Error

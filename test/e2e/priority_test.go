@@ -44,7 +44,7 @@ func (s *scene) awaitPods(namespace, what string, want int, match func(corev1.Po
 // pendingGPUPod creates an ordinary pod that wants a GPU, and waits until the scheduler has refused it and no longer backs off.
 func (s *scene) pendingGPUPod() *corev1.Pod {
 	pod := s.create("pending", testnode.WithGPUs(1))
-	s.awaitPods(pod.Namespace, "refused pods", 1, func(p corev1.Pod) bool { return p.Name == pod.Name && len(p.Status.Conditions) > 0 })
+	s.awaitPodStatus(pod.Namespace, pod.Name, "lacks GPUs", lacksGPUs)
 	outlastSchedulerBackoff()
 	return pod
 }
@@ -66,12 +66,12 @@ func waitingRequestBeatsAPendingPod(s *scene) {
 	answer := s.background("attach", c.Target(), count(free), "--wait=10m")
 	s.awaitPlaceholders(free)
 	outlastSchedulerBackoff()
-	s.ForceDeletePod(jobs[0].Namespace, jobs[0].Pod)
+	s.DiscardPod(jobs[0].Namespace, jobs[0].Pod)
 	s.awaitPods(testnode.SlaveNamespace, "placeholders with a GPU", 1, func(pod corev1.Pod) bool { return isPlaceholder(pod) && pod.Spec.NodeName != "" })
 	s.wantPending(pending)
 	outlastSchedulerBackoff() // the other placeholders have just been refused a second time
 	outlastSchedulerBackoff()
-	s.ForceDeletePod(jobs[1].Namespace, jobs[1].Pod)
+	s.DiscardPod(jobs[1].Namespace, jobs[1].Pod)
 	s.wantOnly(c, s.wantServed(answer(), free)...)
 	s.wantPending(pending)
 	s.detach(c)
@@ -90,7 +90,7 @@ func detachedGPUGoesToTheWaitingRequest(s *scene) {
 	s.wantAccess(owner, owned[1:]...)
 	s.wantPending(pending)
 	s.wantText(s.Exec("kubectl", "get", "pod", "-n", testnode.SlaveNamespace, got[0].SlavePod, "-o", "jsonpath={.metadata.annotations}"), c.PodUID)
-	s.ForceDeletePod(pending.Namespace, pending.Name)
+	s.DiscardPod(pending.Namespace, pending.Name)
 	s.detach(c)
 	s.detach(owner)
 }

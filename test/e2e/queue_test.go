@@ -60,7 +60,7 @@ func queueServesInOrderAcrossARestart(s *scene) {
 	s.awaitQueue(large, small)
 	s.wantText(s.Try("gpuhotplugctl", "status").Stdout, large.Pod, small.Pod)
 
-	s.ForceDeletePod(job.Namespace, job.Pod)
+	s.DiscardPod(job.Namespace, job.Pod)
 	freed := time.Now()
 	s.wantAccess(large, s.wantServed(first(), 2)...)
 	s.measured("served after an ordinary pod was deleted", time.Since(freed))

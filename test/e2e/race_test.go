@@ -63,7 +63,7 @@ func requestRacesAnOrdinaryPod(s *scene) {
 // removePod deletes a pod, and waits until its GPUs are free.
 func (s *scene) removePod(pod *corev1.Pod) {
 	s.Helper()
-	s.ForceDeletePod(pod.Namespace, pod.Name)
+	s.DiscardPod(pod.Namespace, pod.Name)
 	s.Await(pod.Name+" has no GPU", func() error {
 		if len(s.ownGPUs(testnode.Container{Namespace: pod.Namespace, Pod: pod.Name})) > 0 {
 			return errors.New("the kubelet still lists its GPUs")

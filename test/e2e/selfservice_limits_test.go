@@ -22,7 +22,7 @@ func largeAnnotationRequestStopsBlockingTheQueue(s *scene) {
 		s.Errorf("a tenant's Event names a pod of another namespace: %s", messages)
 	}
 
-	s.ForceDeletePod(job.Namespace, job.Pod)
+	s.DiscardPod(job.Namespace, job.Pod)
 	s.awaitGPUCount(big, 2)
 	s.giveBack(big, small)
 }

@@ -1,6 +1,7 @@
 package testnode
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"net/http"
@@ -123,6 +124,29 @@ func (n *Node) DeletePod(namespace, name string) {
 func (n *Node) ForceDeletePod(namespace, name string) {
 	n.t.Helper()
 	n.deletePod(PodPath(namespace, name) + "?gracePeriodSeconds=0")
+}
+
+// DiscardPod removes a pod as fast as is safe for the next pod, if it exists. A pod with a claim gets a grace period of 1 s, and
+// DiscardPod waits until it is gone. A forced deletion would free the claim before the DRA driver has unprepared its devices,
+// which stalls the next pod that gets them for over a minute.
+func (n *Node) DiscardPod(namespace, name string) {
+	n.t.Helper()
+	pod, err := n.Pod(namespace, name)
+	if errors.Is(err, ErrNotFound) {
+		return
+	}
+	if n.must(err); len(pod.Spec.ResourceClaims) == 0 {
+		n.ForceDeletePod(namespace, name)
+		return
+	}
+	n.deletePod(PodPath(namespace, name) + "?gracePeriodSeconds=1")
+	n.Await("pod "+name+" is gone", func() error {
+		now, err := n.Pod(namespace, name)
+		if errors.Is(err, ErrNotFound) || err == nil && now.UID != pod.UID {
+			return nil
+		}
+		return cmp.Or(err, errors.New("it is still terminating"))
+	})
 }
 
 // EvictPod evicts a pod, as a drain does.
