@@ -3,6 +3,7 @@ package testnode
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"google.golang.org/grpc"
@@ -53,7 +54,9 @@ func (n *Node) allocatedTo(container *podresources.ContainerResources) (uuids []
 			if err != nil {
 				return nil, err
 			}
-			uuids = append(uuids, uuid)
+			if !slices.Contains(uuids, uuid) { // The kubelet lists a device again when it prepares the claim after a reboot.
+				uuids = append(uuids, uuid)
+			}
 		}
 	}
 	return uuids, nil
