@@ -9,6 +9,7 @@ import (
 	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -59,13 +60,17 @@ func (a *app) connect() (*cluster, error) {
 type collection struct{ resource, namespace string }
 
 func (c collection) on(request *rest.Request) *rest.Request {
-	switch {
-	case c.resource == gpuattachment.Resource:
+	prefix := "api/v1"
+	switch c.resource {
+	case gpuattachment.Resource:
 		return request.AbsPath(gpuattachment.Path(c.namespace))
-	case c.namespace == "":
-		return request.AbsPath("api", "v1", c.resource)
+	case claimResource, sliceResource:
+		prefix = "apis/" + resourcev1.SchemeGroupVersion.String()
 	}
-	return request.AbsPath("api", "v1", "namespaces", c.namespace, c.resource)
+	if c.namespace == "" {
+		return request.AbsPath(prefix, c.resource)
+	}
+	return request.AbsPath(prefix, "namespaces", c.namespace, c.resource)
 }
 
 // failure gives an error of the API server its kind, and names the permission if that is what is missing.
@@ -123,7 +128,7 @@ func each[T any](ctx context.Context, c *cluster, from collection, only selector
 			Metadata metav1.ListMeta `json:"metadata"`
 			Items    []T             `json:"items"`
 		}
-		if err := decode(request.Do(ctx), &page); apierrors.IsForbidden(err) && from.resource == gpuattachment.Resource && c.lacksCRD(ctx) {
+		if err := decode(request.Do(ctx), &page); apierrors.IsForbidden(err) && from.resource == gpuattachment.Resource && c.lacksAPI(ctx, gpuattachment.Group, gpuattachment.Version) {
 			return errNoCRD
 		} else if err != nil {
 			return from.failure("list", err)
@@ -137,9 +142,9 @@ func each[T any](ctx context.Context, c *cluster, from collection, only selector
 	}
 }
 
-// lacksCRD asks discovery, which every user may read. A request for a resource that does not exist is forbidden before it is not found.
-func (c *cluster) lacksCRD(ctx context.Context) bool {
-	return apierrors.IsNotFound(c.client.Get().AbsPath("apis", gpuattachment.Group, gpuattachment.Version).Do(ctx).Error())
+// lacksAPI asks discovery, which every user may read. A request for a resource that does not exist is forbidden before it is not found.
+func (c *cluster) lacksAPI(ctx context.Context, group, version string) bool {
+	return apierrors.IsNotFound(c.client.Get().AbsPath("apis", group, version).Do(ctx).Error())
 }
 
 func list[T any](ctx context.Context, c *cluster, from collection, only selector) (items []T, err error) {

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
@@ -29,6 +30,11 @@ type facts struct {
 	quotas                []corev1.ResourceQuota
 	// node is nil if it cannot be read.
 	node *corev1.Node
+	// devices are the node's DRA devices. They are read only if the device plugin has no healthy GPU there, and hasSlices says that they were.
+	devices   []device
+	hasSlices bool
+	// claims has those of the pod's ResourceClaims that could be read, by the names that its spec gives them.
+	claims map[string]*resourcev1.ResourceClaim
 }
 
 // finding is one thing that explain has to say. Its code is for programs.
@@ -77,6 +83,8 @@ func (f facts) diagnose() []finding {
 		findings = append(findings, f.unanswered(asked, has)...)
 	case missing <= 0 && len(f.onDemand()) > 0:
 		findings = append(findings, f.onDemand()...)
+	case missing <= 0 && len(f.unknownClaims()) > 0:
+		findings = append(findings, f.unknownClaims()...)
 	case missing <= 0 && len(history) == 0:
 		findings = append(findings, found("not-asked", f.attachAdvice(), "The pod does not ask for a GPU.")...)
 	}
@@ -176,6 +184,38 @@ func (f facts) ordinaryGPUs() (findings []finding) {
 			findings = append(findings, found("in-spec", "", "The spec of container %s requests %s as %s, which Kubernetes allocates when the pod starts.",
 				c.Name, countOf(amount(c.Resources.Limits, resource)), resource)...)
 		}
+		for _, used := range c.Resources.Claims {
+			if gpus := claimedGPUs(f.claims[used.Name], used.Request); gpus > 0 {
+				findings = append(findings, found("in-spec", "", "The spec of container %s uses ResourceClaim %s, which gives it %s.",
+					c.Name, f.claims[used.Name].Name, countOf(gpus))...)
+			}
+		}
+	}
+	return findings
+}
+
+// claimedGPUs counts the GPUs of one request of a claim, or of all its requests if request is empty. claim may be nil.
+func claimedGPUs(claim *resourcev1.ResourceClaim, request string) (gpus int64) {
+	if claim == nil {
+		return 0
+	}
+	for _, r := range allocatedGPUs(claim) {
+		if name, _, _ := strings.Cut(r.Request, "/"); request == "" || name == request { // a subrequest follows the slash
+			gpus++
+		}
+	}
+	return gpus
+}
+
+// unknownClaims names the claims that may be for GPUs. Only an allocation tells, because a DeviceClass can have any name.
+func (f facts) unknownClaims() (findings []finding) {
+	for _, c := range f.containers() {
+		for _, used := range c.Resources.Claims {
+			if claim := f.claims[used.Name]; claim == nil || claim.Status.Allocation == nil {
+				findings = append(findings, found("claim", fmt.Sprintf("see `kubectl get resourceclaims -n %s`, or %s", f.pod.Namespace, f.attachAdvice()),
+					"Container %s uses the claim %s, which may be for GPUs, but is not allocated yet or could not be read.", c.Name, used.Name)...)
+			}
+		}
 	}
 	return findings
 }
@@ -201,15 +241,15 @@ func (f facts) fullQuotas(needed, waits int) (findings []finding) {
 func (f facts) nodeProblems() []finding {
 	switch node := f.node; {
 	case node == nil:
-	case len(gpuResources(node)) == 0:
+	case f.hasSlices && len(f.devices) == 0 && !hasSignOfGPUs(node) && len(f.attachments) == 0:
 		return found("no-gpu-node", "recreate the pod on a node that `kubectl gpu nodes` shows, with a nodeSelector",
 			"Node %s has no GPUs, and a pod can get only those of its own node.", node.Name)
 	case !isReady(node):
 		return found("node-not-ready", "ask an administrator, or recreate the pod on another node", "Node %s is not ready.", node.Name)
 	case node.Spec.Unschedulable:
 		return found("cordoned", "wait until it is uncordoned, or recreate the pod on another node", "Node %s is cordoned, so it gives out no GPUs.", node.Name)
-	case len(gpusIn(node.Status.Allocatable)) == 0:
-		return found("no-healthy-gpu", "ask an administrator to check the driver and the device plugin", "Node %s has no healthy GPU.", node.Name)
+	case f.hasSlices && !slices.ContainsFunc(f.devices, func(d device) bool { return !d.tainted }):
+		return found("no-healthy-gpu", "ask an administrator to check the driver, and the device plugin or DRA driver", "Node %s has no healthy GPU.", node.Name)
 	}
 	return nil
 }

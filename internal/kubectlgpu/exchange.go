@@ -207,8 +207,10 @@ func (x *exchange) noReplyError(ctx context.Context) error {
 	name := x.pod.Spec.NodeName
 	ctx, cancel := context.WithTimeout(ctx, x.replyTimeout)
 	defer cancel()
-	if node, err := x.cluster.nodeOf(ctx, x.pod); err == nil && len(gpuResources(node)) == 0 {
-		return api.Errorf(api.ErrUnavailable, "node %s %w, and has no GPUs: recreate the pod on a GPU node", name, errSilent)
+	if node, err := x.cluster.nodeOf(ctx, x.pod); err == nil && !hasSignOfGPUs(node) {
+		if devices, err := x.cluster.devices(ctx, name); err == nil && len(devices) == 0 {
+			return api.Errorf(api.ErrUnavailable, "node %s %w, and has no GPUs: recreate the pod on a GPU node", name, errSilent)
+		}
 	}
 	return api.Errorf(api.ErrUnavailable, "node %s %w within %v: self-service is off there, or gpuhotplugd does not run there or is older than this plugin; "+
 		"check that it is a GPU node, and ask an administrator to run `gpuhotplugctl status` on it", name, errSilent, x.replyTimeout)

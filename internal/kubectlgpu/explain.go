@@ -12,8 +12,9 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/cli/render"
 )
 
-const explainHelp = `Say why a pod has no GPU, and what to do about it. It reads the pod, its Events and GPUAttachment objects, the namespace's
-quotas and the pod's node, leaves out what you may not read, and changes nothing. It exits with status 0 whatever it finds.
+const explainHelp = `Say why a pod has no GPU, and what to do about it. It reads the pod, its Events, GPUAttachment objects and ResourceClaims, the
+namespace's quotas, and the pod's node and its ResourceSlices. It leaves out what you may not read, and changes nothing.
+It exits with status 0 whatever it finds.
 
 ` + podHelp
 
@@ -69,9 +70,15 @@ func (c *cluster) gather(ctx context.Context, pod *corev1.Pod, container string)
 	f.hasEvents = succeeded("the pod's Events", "list events", err)
 	f.quotas, err = list[corev1.ResourceQuota](ctx, c, collection{"resourcequotas", pod.Namespace}, selector{})
 	succeeded("the namespace's quotas", "list resourcequotas", err)
+	f.claims, err = c.claimsOf(ctx, pod)
+	succeeded("the pod's ResourceClaims", "get resourceclaims", err)
 	if pod.Spec.NodeName != "" {
 		f.node, err = c.nodeOf(ctx, pod)
 		succeeded("node "+pod.Spec.NodeName, "get nodes", err)
+	}
+	if f.node != nil && len(gpusIn(f.node.Status.Allocatable)) == 0 {
+		devices, err := c.devices(ctx, f.node.Name)
+		f.devices, f.hasSlices = devices[f.node.Name], succeeded("whether node "+f.node.Name+" has GPUs from DRA", "list resourceslices", err)
 	}
 	return f, unchecked
 }

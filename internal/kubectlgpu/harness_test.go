@@ -21,6 +21,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/selfservice/annotation"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 	"github.com/gpuhotplug/gpuhotplug/internal/testenv"
@@ -35,6 +36,8 @@ type world struct {
 	pod *corev1.Pod
 	// lists has the items of each resource. A resource without an entry does not exist.
 	lists map[string][]any
+	// named has the objects that can be read by name, under keys such as "nodes/gpu-1".
+	named map[string]any
 	// forbidden has entries such as "PATCH pods".
 	forbidden []string
 	// events has all Events so far. Each watch gets all of them, as it does from a real API server.
@@ -71,7 +74,7 @@ func gpuFrom(source string) api.Attachment {
 }
 
 func newWorld(t *testing.T, annotations ...string) *world {
-	w := &world{T: t, pod: newPod(annotations...), lists: map[string][]any{}, beforePatch: func() {}}
+	w := &world{T: t, pod: newPod(annotations...), lists: map[string][]any{}, named: map[string]any{}, beforePatch: func() {}}
 	w.serve = w.scale
 	server := httptest.NewServer(w)
 	t.Cleanup(server.Close)
@@ -85,8 +88,10 @@ func (w *world) ServeHTTP(out http.ResponseWriter, r *http.Request) {
 	out.Header().Set("Content-Type", "application/json")
 	path := strings.Split(r.URL.Path, "/")
 	resource, name := path[len(path)-1], ""
-	if parent := path[len(path)-2]; parent == "pods" || parent == "nodes" {
+	if parent := path[len(path)-2]; parent == "pods" || parent == "nodes" || parent == claimResource {
 		resource, name = parent, resource
+	} else if parent == kube.DRAGroup {
+		resource = parent
 	}
 	if slices.Contains(w.forbidden, r.Method+" "+resource) {
 		refuse(out, http.StatusForbidden, metav1.StatusReasonForbidden)
@@ -103,7 +108,9 @@ func (w *world) ServeHTTP(out http.ResponseWriter, r *http.Request) {
 		w.patch(out, r)
 	case resource == "pods" && name == w.pod.Name:
 		_ = json.NewEncoder(out).Encode(w.pod)
-	case resource == gpuattachment.Version && exists:
+	case w.named[resource+"/"+name] != nil:
+		_ = json.NewEncoder(out).Encode(w.named[resource+"/"+name])
+	case (resource == gpuattachment.Version || resource == kube.DRAGroup) && exists: // discovery
 	case name != "" || !exists:
 		refuse(out, http.StatusNotFound, metav1.StatusReasonNotFound)
 	default:

@@ -44,14 +44,14 @@ func (f facts) history(asked annotation.Request, unserved bool) []finding {
 			if !unserved && len(f.attachments) > 0 {
 				return nil
 			}
-			return loss(events[:i+1], again)
+			return f.loss(events[:i+1], again)
 		}
 	}
 	return nil
 }
 
 // loss explains the last of the Events, which says that a GPU has gone. An Event before it may have the cause.
-func loss(events []corev1.Event, again string) []finding {
+func (f facts) loss(events []corev1.Event, again string) []finding {
 	for _, e := range slices.Backward(events) {
 		if e.Reason == "GPUAttached" {
 			break
@@ -60,6 +60,9 @@ func loss(events []corev1.Event, again string) []finding {
 		case "GPULeaseEnded":
 			return found("lease-ended", again+" with a longer --ttl, and use `kubectl gpu renew` before it ends", "The pod's lease has ended: %s", e.Message)
 		case "GPUReclaimed":
+			if len(f.devices) > 0 { // the scheduler does not preempt for DRA devices
+				return found("reclaimed", again+" with --wait", "The pod's GPU was reclaimed, by a drain or another eviction: %s", e.Message)
+			}
 			return found("reclaimed", again+" with --wait", "The pod's GPU was reclaimed, by a drain or for a pod of higher priority: %s", e.Message)
 		case "GPUTaken":
 			return found("reclaimed", again+" with --wait", "The pod's GPU went to another pod: %s", e.Message)

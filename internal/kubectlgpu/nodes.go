@@ -1,19 +1,23 @@
 package kubectlgpu
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 
 	"github.com/spf13/cobra"
 
+	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/cli/console"
 	"github.com/gpuhotplug/gpuhotplug/internal/cli/render"
 )
 
 const nodesHelp = `Show what has become of each GPU node's GPUs. This needs permission to list nodes and pods in the whole cluster.
+Nodes that use DRA are shown if you may also list resourceslices and resourceclaims.
 
+  FROM         DRA or the device plugin, if any node uses DRA
   GPUS         allocatable GPUs
-  PODS         GPUs that ordinary pods have from their specs
+  PODS         GPUs that ordinary pods have from their specs or claims
   HOT-PLUGGED  GPUs that are reserved for hot-plugging
   RESERVED     GPUs that are reserved for a request that waits for more
   FREE         the rest
@@ -37,16 +41,23 @@ func (a *app) nodesCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			nodes, err := c.usage(cmd.Context(), selected)
+			dra, draErr := c.draState(cmd.Context())
+			if draErr != nil && !errors.Is(draErr, api.ErrDenied) {
+				return draErr
+			}
+			nodes, err := c.usage(cmd.Context(), selected, dra)
 			if err != nil {
 				return err
+			}
+			if draErr != nil {
+				a.Notef("warning: nodes that use DRA are not shown: %v", draErr)
 			}
 			if err := c.countWaiting(cmd.Context(), nodes); err != nil {
 				a.Notef("warning: waiting requests are not shown: %v", err)
 			}
 			rows := nodes.sorted()
 			a.Print(map[string][]nodeUsage{"nodes": rows}, nodeRows(rows, a.Output == console.Wide))
-			if len(rows) == 0 {
+			if len(rows) == 0 && draErr == nil {
 				a.Notef("No node has GPUs.")
 			}
 			return nil
@@ -62,13 +73,19 @@ func nodeRows(nodes []nodeUsage, wide bool) render.Table {
 		return nil
 	}
 	number := func(n int64) string { return strconv.FormatInt(n, 10) }
-	rows := render.Table{{"NODE", "STATUS", "RESOURCE", "GPUS", "PODS", "HOT-PLUGGED", "RESERVED", "FREE", "WAITING", "ON-DEMAND", "MODEL"}}
-	var showResource, showReserved bool
+	rows := render.Table{{"NODE", "STATUS", "FROM", "RESOURCE", "GPUS", "PODS", "HOT-PLUGGED", "RESERVED", "FREE", "WAITING", "ON-DEMAND", "MODEL"}}
+	var showFrom, showResource, showReserved bool
 	for _, n := range nodes {
+		showFrom = showFrom || n.DRA
 		showResource, showReserved = showResource || wide || n.Resource != wholeGPU, showReserved || wide || n.Reserved > 0
 	}
 	for _, n := range nodes {
-		var resource, reserved, waiting, onDemand, model string
+		var from, resource, reserved, waiting, onDemand, model string
+		if n.DRA {
+			from = "DRA"
+		} else if showFrom {
+			from = "device-plugin"
+		}
 		if showResource {
 			resource = n.Resource
 		}
@@ -84,7 +101,7 @@ func nodeRows(nodes []nodeUsage, wide bool) render.Table {
 		if wide {
 			model = n.Model
 		}
-		rows = append(rows, []string{n.Name, n.Status, resource, number(n.Allocatable), number(n.Pods), number(n.HotPlugged), reserved, number(n.Free), waiting, onDemand, model})
+		rows = append(rows, []string{n.Name, n.Status, from, resource, number(n.Allocatable), number(n.Pods), number(n.HotPlugged), reserved, number(n.Free), waiting, onDemand, model})
 	}
-	return rows.WithoutEmpty("RESOURCE", "RESERVED", "ON-DEMAND", "MODEL")
+	return rows.WithoutEmpty("FROM", "RESOURCE", "RESERVED", "ON-DEMAND", "MODEL")
 }

@@ -34,7 +34,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "GPUs on {{ $labels.instance }} do not respond, or are not advertised by the device plugin"
+          summary: "GPUs on {{ $labels.instance }} do not respond, or are not advertised by the device plugin or DRA driver"
           description: "See `gpuhotplugctl gpus` and dmesg on the node."
       - alert: GPUHotplugAttachmentStuck
         expr: gpuhotplug_attachments{state=~"granting|waiting-for-gpu|revoking|releasing"} > 0

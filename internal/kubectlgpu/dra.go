@@ -1,0 +1,141 @@
+package kubectlgpu
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+)
+
+const (
+	claimResource = "resourceclaims"
+	sliceResource = "resourceslices"
+)
+
+// device is a GPU or a static MIG device that NVIDIA's DRA driver publishes.
+type device struct {
+	id deviceID
+	// resource is the name that the device plugin would give it.
+	resource, model string
+	tainted         bool
+}
+
+type deviceID struct{ pool, name string }
+
+// devices returns the DRA devices by the name of their node. node, unless it is empty, selects one node.
+// A cluster that does not serve DRA has none.
+func (c *cluster) devices(ctx context.Context, node string) (map[string][]device, error) {
+	only := selector{fields: resourcev1.ResourceSliceSelectorDriver + "=" + kube.DRADriver}
+	if node != "" {
+		only.fields += "," + resourcev1.ResourceSliceSelectorNodeName + "=" + node
+	}
+	published, err := list[resourcev1.ResourceSlice](ctx, c, collection{resource: sliceResource}, only)
+	if errors.Is(err, api.ErrNotFound) || errors.Is(err, api.ErrDenied) && c.lacksAPI(ctx, kube.DRAGroup, resourcev1.SchemeGroupVersion.Version) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	// While the driver replaces a pool's slices, the old ones are still listed.
+	newest := map[string]int64{}
+	for _, slice := range published {
+		pool := slice.Spec.Pool
+		newest[pool.Name] = max(newest[pool.Name], pool.Generation)
+	}
+	byNode := map[string][]device{}
+	for _, slice := range published {
+		spec := slice.Spec
+		if spec.NodeName == nil || spec.Pool.Generation < newest[spec.Pool.Name] {
+			continue
+		}
+		for _, d := range spec.Devices {
+			if resource := resourceOf(d); resource != "" {
+				byNode[*spec.NodeName] = append(byNode[*spec.NodeName], device{deviceID{spec.Pool.Name, d.Name}, resource, attribute(d, "productName"), isTainted(d)})
+			}
+		}
+	}
+	return byNode, nil
+}
+
+// resourceOf returns "" for a passthrough device and for a dynamic MIG device, which has no UUID yet.
+// Each is another way to use a GPU that the driver also publishes whole.
+func resourceOf(d resourcev1.Device) string {
+	switch kind := attribute(d, "type"); {
+	case kind == "gpu":
+		return wholeGPU
+	case kind == "mig" && attribute(d, "uuid") != "":
+		return vendorPrefix + "mig-" + strings.ReplaceAll(attribute(d, "profile"), "+", ".") // a resource's name cannot have a plus
+	}
+	return ""
+}
+
+func attribute(d resourcev1.Device, name resourcev1.QualifiedName) string {
+	if value := d.Attributes[name].StringValue; value != nil {
+		return *value
+	}
+	return ""
+}
+
+// isTainted ignores the effects that the scheduler ignores.
+func isTainted(d resourcev1.Device) bool {
+	return slices.ContainsFunc(d.Taints, func(t resourcev1.DeviceTaint) bool {
+		return t.Effect == resourcev1.DeviceTaintEffectNoSchedule || t.Effect == resourcev1.DeviceTaintEffectNoExecute
+	})
+}
+
+// allocatedGPUs leaves out admin access, which keeps no other claim from a GPU.
+func allocatedGPUs(claim *resourcev1.ResourceClaim) (results []resourcev1.DeviceRequestAllocationResult) {
+	if claim.Status.Allocation == nil {
+		return nil
+	}
+	for _, r := range claim.Status.Allocation.Devices.Results {
+		if r.Driver == kube.DRADriver && (r.AdminAccess == nil || !*r.AdminAccess) {
+			results = append(results, r)
+		}
+	}
+	return results
+}
+
+// owners returns the pod for which each allocated device is claimed. It has no name unless that pod owns the claim, as a slave pod does.
+func (c *cluster) owners(ctx context.Context) (map[deviceID]podName, error) {
+	owners := map[deviceID]podName{}
+	return owners, each(ctx, c, collection{resource: claimResource}, selector{}, func(claim *resourcev1.ResourceClaim) {
+		owner := podName{namespace: claim.Namespace}
+		if controller := metav1.GetControllerOf(claim); controller != nil {
+			owner.name = controller.Name
+		}
+		for _, r := range allocatedGPUs(claim) {
+			owners[deviceID{r.Pool, r.Device}] = owner
+		}
+	})
+}
+
+// claimsOf returns a pod's ResourceClaims by the names that its spec gives them. It leaves out those that do not exist yet.
+func (c *cluster) claimsOf(ctx context.Context, pod *corev1.Pod) (map[string]*resourcev1.ResourceClaim, error) {
+	names := map[string]*string{}
+	for _, entry := range pod.Spec.ResourceClaims {
+		names[entry.Name] = entry.ResourceClaimName
+	}
+	for _, fromTemplate := range pod.Status.ResourceClaimStatuses {
+		names[fromTemplate.Name] = fromTemplate.ResourceClaimName
+	}
+	claims, from := map[string]*resourcev1.ResourceClaim{}, collection{claimResource, pod.Namespace}
+	for entry, name := range names {
+		if name == nil {
+			continue
+		}
+		var claim resourcev1.ResourceClaim
+		if err := from.failure("get", decode(from.on(c.client.Get()).Suffix(*name).Do(ctx), &claim)); err == nil {
+			claims[entry] = &claim
+		} else if !errors.Is(err, api.ErrNotFound) {
+			return nil, err
+		}
+	}
+	return claims, nil
+}
