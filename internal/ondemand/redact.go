@@ -16,11 +16,11 @@ import (
 
 var errTooFast = refuse(api.ErrDenied, "this container attaches and detaches GPUs too often: retry in a few seconds")
 
-// forTenant words an error for a program in the container. The audit log has the original.
-func forTenant(err error) error {
+// redactError words an error for a program in the container. The audit log has the original.
+func redactError(err error) error {
 	if err == nil {
 		return nil
-	} else if own, ok := errors.AsType[tenantError](err); ok {
+	} else if own, ok := errors.AsType[redactedError](err); ok {
 		return own.error
 	} else if exceeded, ok := errors.AsType[*quota.Exceeded](err); ok {
 		return exceeded
@@ -40,11 +40,11 @@ func forTenant(err error) error {
 	}
 }
 
-// tenantError is an error that was written for the tenant.
-type tenantError struct{ error }
+// redactedError is an error that was worded for the container already.
+type redactedError struct{ error }
 
 func refuse(kind api.Kind, format string, args ...any) error {
-	return tenantError{api.Errorf(kind, format, args...)}
+	return redactedError{api.Errorf(kind, format, args...)}
 }
 
 // byProcesses names holders by the PIDs that the container sees. Holders are always in the caller's own pod.

@@ -2,8 +2,7 @@
 //
 // A container opts in with a limit of [podapi.Resource]. The kubelet gives it units of that resource, and with them a socket.
 //
-// In this package, a tenant is one such container, and a user is an open connection from one of its programs. A container
-// keeps its GPUs for as long as it has a user.
+// The container keeps its GPUs for as long as one of its programs has a connection open that has asked for them.
 package ondemand
 
 import (
@@ -52,16 +51,16 @@ type Service struct {
 	// changed has a value when a container may need a goroutine that releases its GPUs.
 	changed chan struct{}
 
-	// mu guards the remaining fields, and those of the tenants. It is never held during a call.
+	// mu guards the remaining fields, and those of each containerState. It is never held during a call.
 	mu sync.Mutex
-	// started is when the users of an earlier daemon could first connect again. While it is zero, no GPU is released.
-	started time.Time
-	tenants map[target.Target]*tenant
+	// started is when the clients of an earlier daemon could first connect again. While it is zero, no GPU is released.
+	started    time.Time
+	containers map[target.Target]*containerState
 }
 
 // New returns a service. It releases no GPU until [Service.Run] is called.
 func New(deps Dependencies) *Service {
-	return &Service{deps: deps, started: time.Now(), changed: make(chan struct{}, 1), tenants: map[target.Target]*tenant{}}
+	return &Service{deps: deps, started: time.Now(), changed: make(chan struct{}, 1), containers: map[target.Target]*containerState{}}
 }
 
 // Run releases unused GPUs until ctx ends. It does so even if on-demand GPUs have been turned off since they were attached.
@@ -70,10 +69,10 @@ func (s *Service) Run(ctx context.Context) {
 	defer releasers.Wait()
 	for {
 		s.mu.Lock()
-		for _, t := range s.tenants {
-			if !t.releasing && t.hasReleasable() {
-				t.releasing = true
-				releasers.Go(func() { s.releaseWhenUnused(ctx, t) })
+		for _, c := range s.containers {
+			if !c.releasing && c.hasReleasable() {
+				c.releasing = true
+				releasers.Go(func() { s.releaseWhenUnused(ctx, c) })
 			}
 		}
 		s.mu.Unlock()
@@ -95,12 +94,12 @@ func (s *Service) Update(all []api.Attachment) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for t := range byTarget {
-		s.tenantOf(t)
+		s.stateOf(t)
 	}
-	for _, t := range s.tenants {
-		t.setAttachments(byTarget[t.target])
+	for _, c := range s.containers {
+		c.setAttachments(byTarget[c.target])
 	}
-	maps.DeleteFunc(s.tenants, func(_ target.Target, t *tenant) bool { return t.isForgettable() })
+	maps.DeleteFunc(s.containers, func(_ target.Target, c *containerState) bool { return c.isForgettable() })
 	async.Notify(s.changed)
 }
 
@@ -112,16 +111,16 @@ func (s *Service) Notice(e target.Event) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if t := s.tenants[e.Target]; t != nil {
-		t.tellUsers(text)
+	if c := s.containers[e.Target]; c != nil {
+		c.broadcast(text)
 	}
 }
 
-// pauseReleases keeps the GPUs of an earlier daemon until resume is called, since their users cannot connect before that.
+// pauseReleases keeps the GPUs of an earlier daemon until resume is called, since the programs that use them cannot connect before that.
 func (s *Service) pauseReleases() (resume func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !slices.ContainsFunc(slices.Collect(maps.Values(s.tenants)), (*tenant).hasReleasable) {
+	if !slices.ContainsFunc(slices.Collect(maps.Values(s.containers)), (*containerState).hasReleasable) {
 		return func() {}
 	}
 	s.started = time.Time{}
@@ -132,21 +131,21 @@ func (s *Service) pauseReleases() (resume func()) {
 func (s *Service) Retain(exists func(target.Target) bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	maps.DeleteFunc(s.tenants, func(key target.Target, t *tenant) bool {
+	maps.DeleteFunc(s.containers, func(key target.Target, c *containerState) bool {
 		key.PodUID = ""
-		return t.isIdle() && !exists(key)
+		return c.isIdle() && !exists(key)
 	})
 }
 
-// tenantOf needs s.mu.
-func (s *Service) tenantOf(t target.Target) *tenant {
-	if s.tenants[t] == nil {
-		s.tenants[t] = newTenant(t)
+// stateOf needs s.mu.
+func (s *Service) stateOf(t target.Target) *containerState {
+	if s.containers[t] == nil {
+		s.containers[t] = newContainerState(t)
 	}
-	return s.tenants[t]
+	return s.containers[t]
 }
 
-// locked runs a function that reads or changes a tenant's fields.
+// locked runs a function that reads or changes the fields of a containerState.
 func (s *Service) locked(f func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

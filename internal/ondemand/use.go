@@ -17,9 +17,9 @@ import (
 // shortestWait is how long a request with a shorter wait may still wait for the container's own earlier requests.
 const shortestWait = 2 * time.Second
 
-// use serves the methods that need GPUs. The connection counts as a user from before the attach, so the GPUs cannot be
+// use serves the methods that need GPUs. The connection is counted from before the attach, so the GPUs cannot be
 // released before the program has opened them.
-func (s *Service) use(ctx context.Context, t *tenant, caller Caller, req podapi.Request, reply Reply) error {
+func (s *Service) use(ctx context.Context, c *containerState, caller Caller, req podapi.Request, reply Reply) error {
 	count, err := s.checkLimits(caller, req)
 	if err != nil {
 		return err
@@ -27,27 +27,27 @@ func (s *Service) use(ctx context.Context, t *tenant, caller Caller, req podapi.
 	deadline := time.Now().Add(time.Duration(req.WaitMillis) * time.Millisecond)
 	bounded, cancel := context.WithTimeout(ctx, max(time.Until(deadline), shortestWait))
 	defer cancel()
-	notes, leave, err := s.addUser(bounded, t, count)
+	notes, remove, err := s.addConnection(bounded, c, count)
 	if err != nil {
 		return err
 	}
-	defer leave()
+	defer remove()
 	var result api.Result
 	if count > 0 {
-		s.tellOfLoss(t, reply)
-		if result, err = s.obtain(ctx, bounded, t, caller, count, deadline, reply); err != nil {
+		s.reportLoss(c, reply)
+		if result, err = s.ensureGPUs(ctx, bounded, c, caller, count, deadline, reply); err != nil {
 			return err
 		}
-		if err := s.markServed(ctx, t, notes); err != nil {
+		if err := s.markServed(ctx, c, notes); err != nil {
 			return err
 		}
 	}
 	if req.Method == podapi.MethodAttach {
-		if err := s.keep(bounded, t, time.Duration(req.TTL)); err != nil {
+		if err := s.keep(bounded, c, time.Duration(req.TTL)); err != nil {
 			return err
 		}
 	}
-	status := s.status(t, caller)
+	status := s.status(c, caller)
 	status.Warnings = ownWarnings(result.Warnings)
 	reply.OK(status)
 	for req.Method != podapi.MethodAttach {
@@ -78,49 +78,49 @@ func (s *Service) checkLimits(caller Caller, req podapi.Request) (count int, _ e
 	return count, nil
 }
 
-// addUser keeps the container's GPUs attached until leave is called. A program that asks for GPUs first gives up unused ones
+// addConnection keeps the container's GPUs attached until remove is called. A program that asks for GPUs first gives up unused ones
 // that others wait for, or a loop of short programs could keep them for ever.
-func (s *Service) addUser(ctx context.Context, t *tenant, count int) (notes chan string, leave func(), _ error) {
-	if err := t.detaching.Acquire(ctx, 1); err != nil {
+func (s *Service) addConnection(ctx context.Context, c *containerState, count int) (notes chan string, remove func(), _ error) {
+	if err := c.detaching.Acquire(ctx, 1); err != nil {
 		return nil, nil, err
 	}
-	defer t.detaching.Release(1)
+	defer c.detaching.Release(1)
 	var used bool
-	s.locked(func() { used = t.isUsed() })
-	if count > 0 && !used && s.deps.Manager.IsWanted(t.target) && t.changes.Allow() {
-		_, _ = s.releaseIfDue(ctx, t) // If this fails, the program has a use for the GPUs.
+	s.locked(func() { used = c.isUsed() })
+	if count > 0 && !used && s.deps.Manager.IsWanted(c.target) && c.changes.Allow() {
+		_, _ = s.releaseIfDue(ctx, c) // If this fails, the program has a use for the GPUs.
 	}
 	notes = make(chan string, 4)
-	s.locked(func() { t.users[notes] = count })
+	s.locked(func() { c.connections[notes] = count })
 	return notes, func() {
 		s.locked(func() {
-			delete(t.users, notes)
-			t.lastLeave, t.lastUse = time.Now(), time.Now()
+			delete(c.connections, notes)
+			c.lastDisconnect, c.lastUse = time.Now(), time.Now()
 		})
-		async.Notify(t.wake)
+		async.Notify(c.wake)
 	}, nil
 }
 
-// markServed ends a user's wait. It fails if a release, which began while the user lacked GPUs, has taken some of them since.
-func (s *Service) markServed(ctx context.Context, t *tenant, user chan string) (err error) {
-	if err := t.detaching.Acquire(ctx, 1); err != nil {
+// markServed ends a connection's wait. It fails if a release, which began while the container lacked GPUs, has taken some of them since.
+func (s *Service) markServed(ctx context.Context, c *containerState, notes chan string) (err error) {
+	if err := c.detaching.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer t.detaching.Release(1)
+	defer c.detaching.Release(1)
 	s.locked(func() {
-		if t.count() < t.users[user] {
+		if c.count() < c.connections[notes] {
 			err = api.Errorf(api.ErrUnavailable, "a GPU was detached during the request")
 		}
-		t.users[user] = 0
+		c.connections[notes] = 0
 	})
 	return err
 }
 
-func (s *Service) tellOfLoss(t *tenant, reply Reply) {
+func (s *Service) reportLoss(c *containerState, reply Reply) {
 	var loss *podapi.Loss
 	s.locked(func() {
-		if t.lossUntold {
-			loss, t.lossUntold = t.lastLoss, false
+		if c.lossUnreported {
+			loss, c.lossUnreported = c.lastLoss, false
 		}
 	})
 	if loss != nil {
@@ -128,39 +128,39 @@ func (s *Service) tellOfLoss(t *tenant, reply Reply) {
 	}
 }
 
-// obtain returns once the container can open count GPUs. bounded limits the wait for the container's other requests.
-func (s *Service) obtain(ctx, bounded context.Context, t *tenant, caller Caller, count int, deadline time.Time, reply Reply) (api.Result, error) {
+// ensureGPUs returns once the container can open count GPUs. bounded limits the wait for the container's other requests.
+func (s *Service) ensureGPUs(ctx, bounded context.Context, c *containerState, caller Caller, count int, deadline time.Time, reply Reply) (api.Result, error) {
 	satisfied := func() (enough bool) {
-		s.locked(func() { enough = t.usable(caller.ContainerID) >= count })
+		s.locked(func() { enough = c.usable(caller.ContainerID) >= count })
 		return enough
 	}
 	if satisfied() {
 		return api.Result{}, nil
 	}
-	defer s.tellOfWait(ctx, t, deadline, reply)()
+	defer s.reportWait(ctx, c, deadline, reply)()
 	arrived := time.Now()
 	// Programs that have waited together give up together, and only the first few of them get a turn in the queue.
 	orShortage := func(err error) error {
 		var short bool
-		s.locked(func() { short = t.lastShortage.After(arrived) })
-		if short || s.waiting(t) != nil {
+		s.locked(func() { short = c.lastShortage.After(arrived) })
+		if short || s.waiting(c) != nil {
 			return api.Errorf(api.ErrInsufficient, "an earlier request of the container has waited in vain")
 		}
 		return err
 	}
-	if err := t.attaching.Acquire(bounded, 1); err != nil {
+	if err := c.attaching.Acquire(bounded, 1); err != nil {
 		return api.Result{}, orShortage(err)
 	}
-	defer t.attaching.Release(1)
+	defer c.attaching.Release(1)
 	if satisfied() {
 		return api.Result{}, nil
 	}
-	if err := t.changes.Wait(bounded); err != nil {
+	if err := c.changes.Wait(bounded); err != nil {
 		return api.Result{}, orShortage(errTooFast)
 	}
 	settings, start := s.deps.Config.Get(), time.Now()
 	req := target.PodRequest{
-		Target: t.target, Count: count, Wait: max(0, time.Until(deadline)), Terms: target.Terms{TTL: api.Duration(settings.OnDemand.MaxTTL)},
+		Target: c.target, Count: count, Wait: max(0, time.Until(deadline)), Terms: target.Terms{TTL: api.Duration(settings.OnDemand.MaxTTL)},
 		Resource: settings.SelfService.Resource, Patience: settings.SelfService.Patience,
 		PodLimit: settings.SelfService.MaxPerPod, NamespaceLimit: settings.SelfService.MaxPerNamespace,
 	}
@@ -170,25 +170,25 @@ func (s *Service) obtain(ctx, bounded context.Context, t *tenant, caller Caller,
 	result, err := s.deps.Manager.ServePod(ctx, req)
 	s.locked(func() {
 		if err == nil {
-			t.verifiedRun = caller.ContainerID
+			c.verifiedRun = caller.ContainerID
 		} else if errors.Is(err, api.ErrInsufficient) {
-			t.lastShortage = time.Now()
+			c.lastShortage = time.Now()
 		}
 	})
 	if len(result.Attachments) > 0 || err != nil && ctx.Err() == nil {
-		s.audit(t, "attach", result, err, start)
+		s.audit(c, "attach", result, err, start)
 	}
 	return result, err
 }
 
-// tellOfWait sends one note as soon as the container waits in the queue, unless stop is called first.
-func (s *Service) tellOfWait(ctx context.Context, t *tenant, deadline time.Time, reply Reply) (stop func()) {
+// reportWait sends one note as soon as the container waits in the queue, unless stop is called first.
+func (s *Service) reportWait(ctx context.Context, c *containerState, deadline time.Time, reply Reply) (stop func()) {
 	ctx, cancel := context.WithCancel(ctx)
-	var telling sync.WaitGroup
-	telling.Go(func() {
+	var reporting sync.WaitGroup
+	reporting.Go(func() {
 		for {
 			changed := s.deps.Queue.QueueChanged()
-			if w := s.waiting(t); w != nil {
+			if w := s.waiting(c); w != nil {
 				reply.Note(fmt.Sprintf("waiting for a free GPU, at place %d in this node's queue, for up to %v", w.Place, time.Until(deadline).Round(time.Second)))
 				return
 			}
@@ -201,28 +201,28 @@ func (s *Service) tellOfWait(ctx context.Context, t *tenant, deadline time.Time,
 	})
 	return func() {
 		cancel()
-		telling.Wait()
+		reporting.Wait()
 	}
 }
 
 // waiting returns the container's request in the queue, or nil if it has none that has had to wait.
-func (s *Service) waiting(t *tenant) *podapi.Waiting {
+func (s *Service) waiting(c *containerState) *podapi.Waiting {
 	for _, w := range s.deps.Queue.Queue() {
-		if w.Namespace == t.target.Namespace && w.Pod == t.target.Pod && w.Container == t.target.Container && w.Reason != "" {
+		if w.Namespace == c.target.Namespace && w.Pod == c.target.Pod && w.Container == c.target.Container && w.Reason != "" {
 			return &podapi.Waiting{Place: w.Place, Count: w.Count, Since: w.Since}
 		}
 	}
 	return nil
 }
 
-func (s *Service) keep(ctx context.Context, t *tenant, ttl time.Duration) error {
-	if err := t.changes.Wait(ctx); err != nil {
+func (s *Service) keep(ctx context.Context, c *containerState, ttl time.Duration) error {
+	if err := c.changes.Wait(ctx); err != nil {
 		return errTooFast
 	}
 	start := time.Now()
-	err := s.deps.Manager.KeepForPod(t.target, ttl, s.deps.Config.Get().OnDemand.MaxTTL)
+	err := s.deps.Manager.KeepForPod(c.target, ttl, s.deps.Config.Get().OnDemand.MaxTTL)
 	var result api.Result
-	s.locked(func() { result.Attachments = t.attachments })
-	s.audit(t, "keep", result, err, start)
+	s.locked(func() { result.Attachments = c.attachments })
+	s.audit(c, "keep", result, err, start)
 	return err
 }
