@@ -63,17 +63,6 @@ func byProcesses(holders []api.Process) string {
 	return " by " + strings.Join(slices.Compact(names), ", ")
 }
 
-// noteFor returns what a container's programs are told of an Event, if anything.
-func noteFor(e target.Event) string {
-	switch e.Reason {
-	case "GPULeaseEnding", "GPULeaseRenewed", "GPULeaseEnded", "GPUIdle", "GPUTaken", "GPUOverQuota":
-		return e.Message
-	case "GPUReclaimed": // Its message names the slave pod.
-		return "a GPU's reservation was evicted, by a drain or for a pod of higher priority: the GPU is taken back, and processes that hold it are ended"
-	}
-	return ""
-}
-
 // ownWarnings keeps the warnings that are known to be only about the container itself.
 func ownWarnings(warnings []api.Warning) []api.Warning {
 	return slices.DeleteFunc(slices.Clone(warnings), func(w api.Warning) bool {

@@ -103,19 +103,6 @@ func (s *Service) Update(all []api.Attachment) {
 	async.Notify(s.changed)
 }
 
-// Notice passes an Event on to the container's programs, if it says that they are about to lose a GPU. It does not block.
-func (s *Service) Notice(e target.Event) {
-	text := noteFor(e)
-	if text == "" {
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if c := s.containers[e.Target]; c != nil {
-		c.broadcast(text)
-	}
-}
-
 // pauseReleases keeps the GPUs of an earlier daemon until resume is called, since the programs that use them cannot connect before that.
 func (s *Service) pauseReleases() (resume func()) {
 	s.mu.Lock()

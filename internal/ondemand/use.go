@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"sync"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
@@ -116,18 +114,6 @@ func (s *Service) markServed(ctx context.Context, c *containerState, notes chan 
 	return err
 }
 
-func (s *Service) reportLoss(c *containerState, reply Reply) {
-	var loss *podapi.Loss
-	s.locked(func() {
-		if c.lossUnreported {
-			loss, c.lossUnreported = c.lastLoss, false
-		}
-	})
-	if loss != nil {
-		reply.Note(fmt.Sprintf("this container's previous GPU was taken back at %s, because %s", loss.Time.Format("2006-01-02 15:04:05 MST"), loss.Message))
-	}
-}
-
 // ensureGPUs returns once the container can open count GPUs. bounded limits the wait for the container's other requests.
 func (s *Service) ensureGPUs(ctx, bounded context.Context, c *containerState, caller Caller, count int, deadline time.Time, reply Reply) (api.Result, error) {
 	satisfied := func() (enough bool) {
@@ -179,40 +165,6 @@ func (s *Service) ensureGPUs(ctx, bounded context.Context, c *containerState, ca
 		s.audit(c, "attach", result, err, start)
 	}
 	return result, err
-}
-
-// reportWait sends one note as soon as the container waits in the queue, unless stop is called first.
-func (s *Service) reportWait(ctx context.Context, c *containerState, deadline time.Time, reply Reply) (stop func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	var reporting sync.WaitGroup
-	reporting.Go(func() {
-		for {
-			changed := s.deps.Queue.QueueChanged()
-			if w := s.waiting(c); w != nil {
-				reply.Note(fmt.Sprintf("waiting for a free GPU, at place %d in this node's queue, for up to %v", w.Place, time.Until(deadline).Round(time.Second)))
-				return
-			}
-			select {
-			case <-ctx.Done():
-				return
-			case <-changed:
-			}
-		}
-	})
-	return func() {
-		cancel()
-		reporting.Wait()
-	}
-}
-
-// waiting returns the container's request in the queue, or nil if it has none that has had to wait.
-func (s *Service) waiting(c *containerState) *podapi.Waiting {
-	for _, w := range s.deps.Queue.Queue() {
-		if w.Namespace == c.target.Namespace && w.Pod == c.target.Pod && w.Container == c.target.Container && w.Reason != "" {
-			return &podapi.Waiting{Place: w.Place, Count: w.Count, Since: w.Since}
-		}
-	}
-	return nil
 }
 
 func (s *Service) keep(ctx context.Context, c *containerState, ttl time.Duration) error {
