@@ -42,7 +42,7 @@ func (rec *Recorder) interimRecords() (records []Record) {
 	now, earlier := time.Now(), slices.Concat(rec.retained, rec.unwritten)
 	for _, a := range rec.previous {
 		// An attachment from before a reboot is billed only until the last heartbeat, however long its cleanup takes.
-		if running(a) && a.Reason != reasonRebooted {
+		if IsBilled(a) && a.Reason != reasonRebooted {
 			a.Reason = reasonRunning
 			if r, due := unbilledPart(newRecord(a, now), earlier, rec.previous); due {
 				records = append(records, r)

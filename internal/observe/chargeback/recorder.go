@@ -76,7 +76,7 @@ func (rec *Recorder) Update(attachments []api.Attachment) {
 	defer rec.mu.Unlock()
 	// An attachment vanishes without ending when the daemon reloads a ledger that was lost.
 	for _, old := range rec.previous {
-		if _, exists := find(attachments, old.ID); running(old) && !exists {
+		if _, exists := find(attachments, old.ID); IsBilled(old) && !exists {
 			rec.bill(newRecord(old, now), rec.previous)
 		}
 	}
@@ -87,14 +87,16 @@ func (rec *Recorder) Update(attachments []api.Attachment) {
 	}
 	fresh := map[string]bool{}
 	for _, a := range attachments {
-		fresh[a.ID] = a.AttachedAt.IsZero() || rec.fresh[a.ID] && running(a)
+		fresh[a.ID] = a.AttachedAt.IsZero() || rec.fresh[a.ID] && IsBilled(a)
 	}
 	rec.previous, rec.fresh = attachments, fresh
 }
 
 // An attach that was undone has no start time, so it is neither running nor ended.
-func running(a api.Attachment) bool { return !a.AttachedAt.IsZero() && a.State != api.StateReleasing }
-func ended(a api.Attachment) bool   { return !a.AttachedAt.IsZero() && a.State == api.StateReleasing }
+// IsBilled reports whether an attachment's time counts at present.
+func IsBilled(a api.Attachment) bool { return !a.AttachedAt.IsZero() && a.State != api.StateReleasing }
+
+func ended(a api.Attachment) bool { return !a.AttachedAt.IsZero() && a.State == api.StateReleasing }
 
 func find(attachments []api.Attachment, id string) (api.Attachment, bool) {
 	if i := slices.IndexFunc(attachments, func(a api.Attachment) bool { return a.ID == id }); i >= 0 {
@@ -201,7 +203,7 @@ func (rec *Recorder) retryOne() bool {
 
 func (rec *Recorder) heartbeat() error {
 	rec.mu.Lock()
-	needed := slices.ContainsFunc(rec.previous, running)
+	needed := slices.ContainsFunc(rec.previous, IsBilled)
 	rec.mu.Unlock()
 	if !needed {
 		return nil

@@ -4,6 +4,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/observe/chargeback"
 )
 
 var attachmentsDesc = prometheus.NewDesc("gpuhotplug_attachments", "Attachments by state.", []string{"state"}, nil)
@@ -28,7 +29,7 @@ func (m *Metrics) attachmentMetrics() (metrics []prometheus.Metric) {
 	states := map[api.AttachmentState]float64{api.StateAttached: 0}
 	for _, tracked := range m.attachments {
 		a := tracked.current
-		if states[a.State]++; billed(a) {
+		if states[a.State]++; chargeback.IsBilled(a) {
 			desc := prometheus.NewDesc("gpuhotplug_attachment_info", "Maps each hot-plugged GPU to its container.",
 				[]string{"id", "uuid", "target_namespace", "target_pod", "target_container", "slave_pod"}, tracked.labels.Map())
 			metrics = append(metrics, gauge(desc, 1, a.ID, a.GPU.UUID, a.Namespace, a.Pod, a.Container, a.SlavePod))

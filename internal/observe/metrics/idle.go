@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
+	"github.com/gpuhotplug/gpuhotplug/internal/observe/chargeback"
 )
 
 const (
@@ -32,7 +33,7 @@ func (m *Metrics) startSample(now time.Time) {
 	byGPU := map[string][]*attachment{}
 	for _, a := range m.attachments {
 		// NVML has no utilisation for a MIG device.
-		if uuid := a.current.GPU.UUID; billed(a.current) && !(device.GPU{GPU: a.current.GPU}).IsMIG() {
+		if uuid := a.current.GPU.UUID; chargeback.IsBilled(a.current) && !(device.GPU{GPU: a.current.GPU}).IsMIG() {
 			byGPU[uuid] = append(byGPU[uuid], a)
 		}
 	}

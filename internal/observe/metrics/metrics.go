@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/observe/chargeback"
 	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 )
 
@@ -147,7 +148,7 @@ func (m *Metrics) change(kind api.EventType, next api.Attachment) {
 		}
 		a.entered = now
 	}
-	if !billed(a.current) {
+	if !chargeback.IsBilled(a.current) {
 		a.sampled = now
 	}
 	if a.current, a.labels = next, m.usage.labels.of(next); kind == api.EventRemoved {

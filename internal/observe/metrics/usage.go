@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/observe/chargeback"
 )
 
 const (
@@ -18,9 +19,6 @@ const (
 	// overflow is not a valid namespace or label value, so no tenant can choose it.
 	overflow = "_other"
 )
-
-// billed reports whether the attachment's time is billed, by the same rule as in the chargeback records.
-func billed(a api.Attachment) bool { return !a.AttachedAt.IsZero() && a.State != api.StateReleasing }
 
 // usage is the GPU-seconds up to the time until.
 type usage struct {
@@ -41,7 +39,7 @@ type account struct {
 func (m *Metrics) accrue() time.Time {
 	u, now := &m.usage, time.Now()
 	for _, a := range m.attachments {
-		if billed(a.current) {
+		if chargeback.IsBilled(a.current) {
 			account := u.accountOf(a)
 			account.seconds, account.used = account.seconds+now.Sub(u.until).Seconds(), now
 		}
