@@ -16,11 +16,11 @@ import (
 
 var errTooFast = refuse(api.ErrDenied, "this container attaches and detaches GPUs too often: retry in a few seconds")
 
-// forTenant words an error for a program in the container. The audit log has the original.
-func forTenant(err error) error {
+// redactError words an error for a program in the container. The audit log has the original.
+func redactError(err error) error {
 	if err == nil {
 		return nil
-	} else if own, ok := errors.AsType[tenantError](err); ok {
+	} else if own, ok := errors.AsType[redactedError](err); ok {
 		return own.error
 	} else if exceeded, ok := errors.AsType[*quota.Exceeded](err); ok {
 		return exceeded
@@ -40,11 +40,11 @@ func forTenant(err error) error {
 	}
 }
 
-// tenantError is an error that was written for the tenant.
-type tenantError struct{ error }
+// redactedError is an error that was worded for the container already.
+type redactedError struct{ error }
 
 func refuse(kind api.Kind, format string, args ...any) error {
-	return tenantError{api.Errorf(kind, format, args...)}
+	return redactedError{api.Errorf(kind, format, args...)}
 }
 
 // byProcesses names holders by the PIDs that the container sees. Holders are always in the caller's own pod.
@@ -61,17 +61,6 @@ func byProcesses(holders []api.Process) string {
 		return ""
 	}
 	return " by " + strings.Join(slices.Compact(names), ", ")
-}
-
-// noteFor returns what a container's programs are told of an Event, if anything.
-func noteFor(e target.Event) string {
-	switch e.Reason {
-	case "GPULeaseEnding", "GPULeaseRenewed", "GPULeaseEnded", "GPUIdle", "GPUTaken", "GPUOverQuota":
-		return e.Message
-	case "GPUReclaimed": // Its message names the slave pod.
-		return "a GPU's reservation was evicted, by a drain or for a pod of higher priority: the GPU is taken back, and processes that hold it are ended"
-	}
-	return ""
 }
 
 // ownWarnings keeps the warnings that are known to be only about the container itself.
