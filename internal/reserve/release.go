@@ -73,8 +73,18 @@ func (p *Pool) release(ctx context.Context, client *kube.Client, name string, li
 		if err := p.awaitDeallocated(ctx, name); err != nil {
 			return err
 		}
+		p.removeFinished(ctx, client, name)
 	}
 	return p.awaitReleased(ctx, name, list)
+}
+
+// removeFinished removes a deleted slave pod that has finished, which the kubelet would do only a second or two later.
+// That is safe, because the kubelet reports a pod as finished only after the driver has unprepared its claim.
+func (p *Pool) removeFinished(ctx context.Context, client *kube.Client, name string) {
+	// Errors are ignored, since the pod reserves nothing and the kubelet removes it in the end.
+	if pod, _ := p.cluster.PodObject(ctx, kube.SlaveNamespace, name); pod != nil && finished(pod) {
+		_ = client.Delete(ctx, slavesPath+kube.Path(name), metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))})
+	}
 }
 
 // awaitDeallocated waits until the kubelet has stopped a deleted slave pod, and its claim has given up its devices.
