@@ -32,6 +32,7 @@ const pollInterval = 2 * time.Millisecond
 type bare struct {
 	*bench
 	ctx     context.Context
+	server  string
 	url     string
 	client  *http.Client
 	kubelet podresources.PodResourcesListerClient
@@ -57,10 +58,10 @@ func (b *bench) withBare(kubeconfig, namespace string, do func(*bare)) {
 	server, client := b.WarmClient(kubeconfig)
 	defer utilnet.CloseIdleConnectionsFor(client.Transport)
 	c := &bare{
-		bench: b, ctx: ctx, url: server + "/api/v1/namespaces/" + namespace + "/pods", client: client,
+		bench: b, ctx: ctx, server: server, url: server + "/api/v1/namespaces/" + namespace + "/pods", client: client,
 		kubelet: podresources.NewPodResourcesListerClient(conn), events: make(chan podEvent, 1024), seen: map[string]*corev1.Pod{},
 	}
-	stream, err := c.send(http.MethodGet, "?watch=true", nil)
+	stream, err := c.send(http.MethodGet, c.url+"?watch=true", nil)
 	b.must(err)
 	defer stream.Close()
 	go func() {
@@ -78,14 +79,14 @@ func (b *bench) withBare(kubeconfig, namespace string, do func(*bare)) {
 	do(c)
 }
 
-func (c *bare) send(method, path string, pod *corev1.Pod) (io.ReadCloser, error) {
+func (c *bare) send(method, url string, object any) (io.ReadCloser, error) {
 	var body bytes.Buffer
-	if pod != nil {
-		if err := json.NewEncoder(&body).Encode(pod); err != nil {
+	if object != nil {
+		if err := json.NewEncoder(&body).Encode(object); err != nil {
 			return nil, err
 		}
 	}
-	req, err := http.NewRequestWithContext(c.ctx, method, c.url+path, &body)
+	req, err := http.NewRequestWithContext(c.ctx, method, url, &body)
 	if err != nil {
 		return nil, err
 	}
@@ -106,26 +107,27 @@ func (c *bare) send(method, path string, pod *corev1.Pod) (io.ReadCloser, error)
 func (c *bare) each(pods []*corev1.Pod, send func(*corev1.Pod) (io.ReadCloser, error)) {
 	var calls errgroup.Group
 	for _, pod := range pods {
-		calls.Go(func() error {
-			answer, err := send(pod)
-			if err != nil {
-				return err
-			}
-			defer answer.Close()
-			_, err = io.Copy(io.Discard, answer)
-			return err
-		})
+		calls.Go(func() error { return discard(send(pod)) })
 	}
 	c.must(calls.Wait())
 }
 
+func discard(answer io.ReadCloser, err error) error {
+	if err != nil {
+		return err
+	}
+	defer answer.Close()
+	_, err = io.Copy(io.Discard, answer)
+	return err
+}
+
 func (c *bare) create(pods []*corev1.Pod) {
-	c.each(pods, func(pod *corev1.Pod) (io.ReadCloser, error) { return c.send(http.MethodPost, "", pod) })
+	c.each(pods, func(pod *corev1.Pod) (io.ReadCloser, error) { return c.send(http.MethodPost, c.url, pod) })
 }
 
 func (c *bare) delete(pods []*corev1.Pod, query string) {
 	c.each(pods, func(pod *corev1.Pod) (io.ReadCloser, error) {
-		return c.send(http.MethodDelete, "/"+pod.Name+query, nil)
+		return c.send(http.MethodDelete, c.url+"/"+pod.Name+query, nil)
 	})
 }
 

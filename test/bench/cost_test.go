@@ -27,9 +27,12 @@ const (
 	warmUp = 150
 )
 
-func (b *bench) atRest() {
+func (b *bench) atRest() { b.restWith(many, "") }
+
+// restWith measures the idle daemon with this many GPUs attached, two of which every section starts with.
+func (b *bench) restWith(gpus int, suffix string) {
 	defer b.audit()()
-	defer b.detach(b.attach(b.source, many-2, false))
+	defer b.detach(b.attach(b.source, gpus-2, false))
 	b.settle()
 	time.Sleep(eventDelay)
 	window := syncPeriod * time.Duration(min(4, 1+b.rounds/10))
@@ -39,7 +42,7 @@ func (b *bench) atRest() {
 	resident, anonymous, processes := b.serviceMemoryMiB()
 	maps.DeleteFunc(own, func(kind string, _ int) bool { return strings.HasPrefix(kind, "watch ") })
 
-	name := fmt.Sprintf("at rest with %d GPUs for %v: ", many, window)
+	name := fmt.Sprintf("at rest with %d GPUs for %v%s: ", gpus, window, suffix)
 	b.addRow(row{
 		measure: name + "resident, with any NVML helper",
 		figure:  fmt.Sprintf("%.1f MiB, of which %.1f are files; processes: %d", resident, resident-anonymous, processes),

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"time"
 
@@ -24,7 +25,7 @@ func components() []component {
 	return []component{
 		{"daemon", []string{daemonCgroup}},
 		{"control plane", services("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager")},
-		{"kubelet and plugin", services("kubelet", "nvidia-device-plugin")},
+		{"kubelet and plugin", services("kubelet", testnode.DevicePluginUnit, testnode.DRADriverUnit)},
 		{"runtime", services("containerd")},
 		{"systemd", []string{"init.scope"}},
 	}
@@ -41,11 +42,12 @@ func services(names ...string) (cgroups []string) {
 type usage map[string]time.Duration
 
 func (b *bench) usage() usage {
+	// A node runs only one of NVIDIA's units, and the daemon's unit has no cgroup while the chart's daemon runs.
+	optional := services(testnode.DevicePluginUnit, testnode.DRADriverUnit, testnode.Daemon)
 	used := usage{}
 	for _, c := range components() {
 		for _, cgroup := range c.cgroups {
-			// The unit has no cgroup while the chart's daemon runs.
-			if _, err := os.Stat(b.Path("/sys/fs/cgroup/" + cgroup)); err == nil || cgroup != daemonCgroup {
+			if _, err := os.Stat(b.Path("/sys/fs/cgroup/" + cgroup)); err == nil || !slices.Contains(optional, cgroup) {
 				used[c.name] += b.cpuTime(cgroup)
 			}
 		}

@@ -17,6 +17,8 @@ const (
 	deletion        = "delete"
 	deletionSingly  = "delete, 8 singly"
 	deletionGang    = "delete, 8 as a gang"
+	preparation     = "prepared claim"
+	deallocation    = "delete, until the claim is deallocated"
 	baseline        = "baseline"
 	restart         = "restart"
 	attach          = "attach"
@@ -44,6 +46,7 @@ const (
 	byPod      = ", by the chart's pod"
 	noObjects  = ", without a GPUAttachment"
 	underQuota = ", with a GPUAttachment under a quota"
+	withDRA    = ", with DRA"
 	slowInit   = ", slow nvmlInit"
 )
 
@@ -108,6 +111,9 @@ func (r *results) rows() []row {
 		r.plain(attachBeside), r.against(attachOptedIn, attachBeside, 50, 0), r.plain(driverInit),
 		r.addedTo(firstCall, 1.2), r.addedTo(laterCall, 1.0/10),
 		r.against(handover, attachBeside, 50, 3),
+		r.plain(preparation), r.against(attach+withDRA, preparation, 50, 1.4), r.byPhase(attach+withDRA),
+		r.plain(deallocation), r.against(detach+withDRA, deallocation, 50, 0), r.byPhase(detach+withDRA),
+		r.profile(preparation), r.profile(attach+withDRA),
 		r.others,
 	)
 }
