@@ -18,6 +18,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/gpuhotplug/gpuhotplug/test/testnode"
 )
@@ -29,7 +30,7 @@ const (
 	stateDir           = "/var/lib/gpuhotplug"
 )
 
-// TestChaos runs for CHAOS_TIME on both cgroup versions, side by side. CHAOS_SEED repeats the choices, not their timing.
+// TestChaos runs for CHAOS_TIME on several nodes, side by side. CHAOS_SEED repeats the choices, not their timing.
 // The daemon comes from the package, or with CHAOS_INSTALL=chart from the Helm chart.
 func TestChaos(t *testing.T) {
 	duration, err := time.ParseDuration(cmp.Or(os.Getenv("CHAOS_TIME"), "40s"))
@@ -45,16 +46,33 @@ func TestChaos(t *testing.T) {
 		t.Fatalf("CHAOS_INSTALL is %q: use package or chart", install)
 	}
 	t.Logf("CHAOS_SEED=%d", seed)
-	for i, cgroup := range []string{"v2", "v1"} {
-		t.Run(cgroup, func(t *testing.T) {
+	for i, flavour := range flavours(t) {
+		flavour.GPUs, flavour.Chart = wholeGPUs+1, install == "chart"
+		t.Run(flavour.Cgroup+"-"+flavour.Allocator, func(t *testing.T) {
 			t.Parallel()
-			n := testnode.Start(t, testnode.Flavour{Cgroup: cgroup, GPUs: wholeGPUs + 1, Chart: install == "chart"})
+			n := testnode.Start(t, flavour)
 			splitLastGPU(n)
 			buildImage(n)
 			r := &run{T: t, node: n, checker: &checker{node: n}, random: rand.New(rand.NewPCG(seed, uint64(i))), counts: map[string]int{}}
 			r.runFor(duration)
 		})
 	}
+}
+
+// flavours returns both cgroup versions with the allocator that CHAOS_ALLOCATOR names. By default it returns
+// both with the device plugin and only one with DRA, since two cores carry three nodes.
+func flavours(t *testing.T) []testnode.Flavour {
+	with := func(allocator string) []testnode.Flavour {
+		return []testnode.Flavour{{Cgroup: "v2", Allocator: allocator}, {Cgroup: "v1", Allocator: allocator}}
+	}
+	allocator := os.Getenv("CHAOS_ALLOCATOR")
+	if allocator == "" {
+		return append(with(testnode.DevicePlugin), with(testnode.DRA)[0])
+	}
+	if allocator != testnode.DevicePlugin && allocator != testnode.DRA {
+		t.Fatalf("CHAOS_ALLOCATOR is %q: use %s or %s", allocator, testnode.DevicePlugin, testnode.DRA)
+	}
+	return with(allocator)
 }
 
 // run is the test on one node. The test's goroutine injects the faults, one after another.
@@ -113,15 +131,23 @@ func (r *run) runFor(duration time.Duration) {
 		return nil
 	})
 	r.checkOnDemand()
-	r.node.Await("no GPUAttachment and no slave pod is left", func() error {
+	r.node.Await("no GPUAttachment, slave pod or claim is left", func() error {
 		if left := r.node.Exec("kubectl", "get", "--output", "name", "--namespace", testnode.SlaveNamespace, "pods") +
-			r.node.Exec("kubectl", "get", "--output", "name", "--all-namespaces", "gpuattachments"); left != "" {
+			r.node.Exec("kubectl", "get", "--output", "name", "--all-namespaces", "gpuattachments,resourceclaims"); left != "" {
 			return fmt.Errorf("there is %s", left)
 		}
 		return nil
 	})
+	r.checkAllDevicesAreFree()
 	r.checkLog()
 	r.report()
+}
+
+// checkAllDevicesAreFree runs an ordinary pod with every device. It would not start in time if one were still reserved or prepared.
+func (r *run) checkAllDevicesAreFree() {
+	r.node.RunPod(testnode.NewPod("all-devices", testnode.WithGPUs(wholeGPUs), func(pod *corev1.Pod) {
+		pod.Spec.Containers[0].Resources.Limits[migResource] = *resource.NewQuantity(migDevices, resource.DecimalSI)
+	}))
 }
 
 // configure gives the daemon these settings, each written as KEY=VALUE, and the permissions for self-service.
@@ -156,18 +182,19 @@ func (r *run) checkLog() {
 func (r *run) explainFailure() {
 	const script = `grep -rlx -e 1 -e FROZEN --include cgroup.freeze --include freezer.state /sys/fs/cgroup | sed 's/^/frozen: /'
 		ps -e -o pid,ppid,stat,etimes,comm
-		journalctl --no-pager --output cat --unit kubelet --unit containerd --since -2min | grep -e '^E' -e level=error | tail -n 40`
+		kubectl get pods,resourceclaims --all-namespaces --request-timeout 5s
+		journalctl --no-pager --output cat --unit kubelet --unit containerd --unit nvidia-dra-driver --since -2min | grep -e '^E' -e level=error | tail -n 40`
 	if r.Failed() {
 		r.Log(r.node.Try("sh", "-c", script))
 	}
 }
 
 // verifyChecker shows that the checker can fail, by removing a reservation while the daemon is stopped.
-func (r *run) verifyChecker(resource corev1.ResourceName) {
+func (r *run) verifyChecker(name corev1.ResourceName) {
 	var answer testnode.Answer
 	// The scheduler and the kubelet learn of the MIG devices a moment after the Node lists them.
-	r.node.Await("a notebook has "+string(resource), func() error {
-		if answer = r.node.Ctl("attach", "a", "--resource", string(resource)); answer.Error != nil {
+	r.node.Await("a notebook has "+string(name), func() error {
+		if answer = r.node.Ctl("attach", "a", "--resource", string(name)); answer.Error != nil {
 			return answer.Error
 		}
 		return nil

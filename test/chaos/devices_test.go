@@ -3,7 +3,6 @@ package chaos
 import (
 	"errors"
 	"fmt"
-	"net/http"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -20,7 +19,7 @@ const (
 	migParent   = "nvidia0"
 )
 
-// device is something that the device plugin allocates: a whole GPU or a MIG device.
+// device is something that the node allocates: a whole GPU or a MIG device.
 type device struct {
 	uuid     string
 	resource corev1.ResourceName
@@ -67,14 +66,15 @@ func splitLastGPU(n *testnode.Node) {
 	n.WriteFile("/proc/driver/nvidia-caps/mig-minors", "config 1\nmonitor 2\n"+minors.String())
 	n.WriteFile("/etc/nvml-standin/migs", migs.String())
 	n.WriteFile("/etc/nvml-standin-plugin/migs", migs.String())
-	n.Sh(`mkdir -p "$1"; printf '[Service]\nEnvironment=MIG_STRATEGY=mixed\n' >"$1/mig.conf"
-		systemctl daemon-reload; systemctl restart nvidia-device-plugin`, "/etc/systemd/system/nvidia-device-plugin.service.d")
+	if !n.UsesDRA() {
+		n.Sh(`mkdir -p "$1"; printf '[Service]\nEnvironment=MIG_STRATEGY=mixed\n' >"$1/mig.conf"
+			systemctl daemon-reload`, "/etc/systemd/system/nvidia-device-plugin.service.d")
+	}
+	n.Exec("systemctl", "restart", n.AllocatorUnit())
 	n.Await("the node advertises the MIG devices", func() error {
-		var node corev1.Node
-		err := n.API(http.MethodGet, "/api/v1/nodes/"+n.Name, nil, &node)
-		whole, split := node.Status.Allocatable[testnode.GPUResource], node.Status.Allocatable[migResource]
-		if whole.Value() != wholeGPUs || split.Value() != migDevices {
-			return errors.Join(err, fmt.Errorf("it has %v", node.Status.Allocatable))
+		counts, err := n.Allocatable()
+		if counts[string(testnode.GPUResource)] != wholeGPUs || counts[string(migResource)] != migDevices {
+			return errors.Join(err, fmt.Errorf("it has %v", counts))
 		}
 		return err
 	})

@@ -30,12 +30,16 @@ func (r *run) injectFault() {
 		"GPUAttachments deleted":    func() { r.node.Try("kubectl", "delete", "gpuattachments", "--all", "--wait=false") }, // one may just have gone
 		"daemon-reload":             func() { r.node.Exec("systemctl", "daemon-reload") },
 		"runtime restarted":         func() { r.restart("containerd") },
-		"device plugin restarted":   func() { r.restart("nvidia-device-plugin") },
 		"API server hung":           func() { r.hang("kube-apiserver") },
 		"scheduler hung":            func() { r.hang("kube-scheduler") },
 		"runtime hung":              func() { r.hang("containerd") },
 	}
 	maps.Copy(faults, r.slowFaults())
+	if r.node.UsesDRA() {
+		maps.Copy(faults, r.draFaults())
+	} else {
+		faults["device plugin restarted"] = func() { r.restart(testnode.DevicePluginUnit) }
+	}
 	if r.node.Cgroup == "v1" { // The kubelet of the v2 node cannot be restarted.
 		faults["kubelet restarted"] = r.restartKubelet
 	}
