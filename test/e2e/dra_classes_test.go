@@ -24,6 +24,11 @@ func (s *scene) freeGPUs() (gpus []api.GPU) {
 	return gpus
 }
 
+func (s *scene) reloadUntilEnd(settings string) {
+	s.reloadConfig(settings)
+	s.Cleanup(func() { s.reloadConfig("") })
+}
+
 func chosenGPUIsOneClaim(s *scene) {
 	c, created := s.pod("target"), s.countNewSlavePods()
 	var attached []api.Attachment
@@ -49,8 +54,7 @@ func requestAndSettingChooseTheClass(s *scene) {
 	s.wantError(s.Ctl("attach", c.Target(), "--device-class=huge", "--dry-run"), api.ErrNotFound, `no DeviceClass "huge"`)
 	s.wantError(s.Ctl("attach", c.Target(), "--device-class=../pods"), api.ErrInvalid, "not the name of a DeviceClass")
 
-	s.beginReloads()
-	s.reloadConfig("[slave_pod]\ndevice_class = \"small\"\n")
+	s.reloadUntilEnd("[slave_pod]\ndevice_class = \"small\"\n")
 	byDefault := s.attach(c)
 	byName := s.ctl("scale", c.Target(), count(2), "--device-class=large").Attachments
 	s.must(equal("the GPU of the default class", uuids(byDefault), []string{gpus[2].UUID}))
@@ -114,7 +118,7 @@ func staticMIGDevicesAreClaimed(s *scene) {
 	ordinary := s.pod("ordinary", withLimits(map[string]int64{small: 1}))
 	s.wantError(s.Ctl("attach", b.Target(), "--resource", small), api.ErrInsufficient, a.Target(), ordinary.Target())
 	s.awaitSound()
-	s.endGracefully(ordinary)
+	s.DiscardPod(ordinary.Namespace, ordinary.Pod)
 	ofB := s.attach(b, "--resource", small, "--device-class", testnode.MIGClass)
 	s.loseLedger(append(ofA, ofB...)...)
 	s.detach(a)
@@ -130,8 +134,7 @@ func staticMIGDevicesAreClaimed(s *scene) {
 func nothingIsPreemptedForAClaim(s *scene) {
 	s.Exec("kubectl", "create", "priorityclass", "high", "--value=1000")
 	s.Cleanup(func() { s.Exec("kubectl", "delete", "priorityclass", "high") })
-	s.beginReloads()
-	s.reloadConfig("[slave_pod]\npriority = \"target\"\n")
+	s.reloadUntilEnd("[slave_pod]\npriority = \"target\"\n")
 	c := s.pod("notebook", func(pod *corev1.Pod) { pod.Spec.PriorityClassName = "high" })
 	batch := s.pod("batch", testnode.WithGPUs(free))
 	s.wantError(s.Ctl("attach", c.Target()), api.ErrInsufficient, "ask for fewer, or free one")
@@ -144,7 +147,7 @@ func nothingIsPreemptedForAClaim(s *scene) {
 	if !s.Alive(batch.PID) {
 		s.Error("the batch pod was preempted, so the manual is out of date")
 	}
-	s.endGracefully(batch)
+	s.DiscardPod(batch.Namespace, batch.Pod)
 	s.wantServed(answer(), 2)
 	s.wantPending(rival)
 	s.ForceDeletePod(rival.Namespace, rival.Name)

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -89,25 +88,13 @@ func (s *scene) wantNextPodUnstalled(pod testnode.Container) {
 		}
 		return nil
 	})
-	s.endGracefully(pod)
+	s.DiscardPod(pod.Namespace, pod.Pod)
 }
 
 func (s *scene) wantAllGPUsUsable() {
 	s.Helper()
 	s.awaitAllFree()
 	s.wantNextPodUnstalled(s.pod("next", testnode.WithGPUs(free)))
-}
-
-// endGracefully deletes a pod, and waits until the kubelet has unprepared its claims and removed it.
-func (s *scene) endGracefully(c testnode.Container) {
-	s.Helper()
-	s.DeletePod(c.Namespace, c.Pod)
-	s.Await(c.Pod+" is gone", func() error {
-		if _, err := s.Pod(c.Namespace, c.Pod); !errors.Is(err, testnode.ErrNotFound) {
-			return errors.Join(errors.New("it still exists"), err)
-		}
-		return nil
-	})
 }
 
 // createDRAObject creates an object from its spec in JSON, and deletes it when the scenario ends.

@@ -47,17 +47,17 @@ func (n *Node) Devices(ctx context.Context) ([]Device, error) {
 // refuseSharing fails for a device that overlaps with others. The kubelet's allocations would not say who may use which part of a GPU.
 func refuseSharing(d resourcev1.Device) error {
 	refuse := func(mode, advice string) error {
-		return api.Errorf(api.ErrUnsupported, "NVIDIA's DRA driver offers %.80q for %s, which gpuhotplug does not support: %s", d.Name, mode, advice)
+		return api.Errorf(api.ErrUnsupported, "NVIDIA's DRA driver offers %.80q %s: %s", d.Name, mode, advice)
 	}
 	switch kind := attribute(d, "type"); {
 	case kind == "vfio":
-		return refuse("passthrough, which takes a GPU from the NVIDIA driver", "turn off its feature gate PassthroughSupport")
+		return refuse("for passthrough, so a virtual machine can take a GPU that looks free", "turn off its feature gate PassthroughSupport")
 	case d.AllowMultipleAllocations != nil && *d.AllowMultipleAllocations:
-		return refuse("several claims at once", "configure it to give each device to one claim")
+		return refuse("to several claims at once, so a reservation would keep no other pod out", "configure it to give each device to one claim")
 	case len(d.ConsumesCounters) > 0 || kind == "mig" && attribute(d, "uuid") == "":
-		return refuse("dynamic MIG, where a device exists only while it is prepared", "turn off its feature gate DynamicMIG, and create the MIG devices beforehand")
+		return refuse("for dynamic MIG, where devices overlap and exist only while they are prepared", "turn off its feature gate DynamicMIG, and create the MIG devices beforehand")
 	case kind != "gpu" && kind != "mig" || attribute(d, "uuid") == "":
-		return refuse("an unknown kind of device", "use a driver that offers whole GPUs or static MIG devices")
+		return refuse("as an unknown kind of device", "use a driver that offers whole GPUs or static MIG devices")
 	}
 	return nil
 }
