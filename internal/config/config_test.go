@@ -132,6 +132,8 @@ func TestBadFileNamesTheLineAndTheFix(t *testing.T) {
 		"socket = '/s '":                            `:1: socket: "/s " has a control character or ends in a space`,
 		"slave_pod.image = 'a b'":                   `:1: slave_pod.image: "a b" is not an image's name`,
 		"slave_pod.scheduler_name = 'My Scheduler'": `:1: slave_pod.scheduler_name: "My Scheduler" is not a scheduler's name`,
+		"slave_pod.device_class = 'Large GPUs'":     `:1: slave_pod.device_class: "Large GPUs" is not the name of a DeviceClass`,
+		"slave_pod.device_class = '*'":              `:1: slave_pod.device_class: "*" is not the name of a DeviceClass`,
 		"\nsocket = /s":                             ":2: socket: toml:",
 		"socket = '/a'\nsocket = '/b'":              ":2: socket: toml:",
 		"\xff\xfes\x00":                             ": UTF-16",

@@ -26,7 +26,7 @@ const everyLiveKey = `driver_files = "none"
 driver_capabilities = "video"
 log_level = "debug"
 metrics_address = 9479
-slave_pod = {cpu = "0.1", memory = "64Mi", scheduler_name = "volcano", image = "pause:3", priority = "target"}
+slave_pod = {cpu = "0.1", memory = "64Mi", scheduler_name = "volcano", image = "pause:3", device_class = "large.example.com", priority = "target"}
 chargeback = {labels = ["team"]}
 [self_service]
 namespaces = ["ml"]

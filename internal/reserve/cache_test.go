@@ -62,6 +62,6 @@ func TestAnAnswerThatIsNoListDoesNotMeanThatThereAreNoPods(t *testing.T) {
 }
 
 func TestCachedSlavesDoesNotWaitForTheFirstList(t *testing.T) {
-	_, err := NewPool(nil, nil, nil).CachedSlaves()
+	_, err := NewPool(nil, &Kubelet{}, nil).CachedSlaves()
 	testenv.WantError(t, err, api.ErrUnavailable, "has not listed")
 }

@@ -44,7 +44,7 @@ func TestAllocationsListEachGPUOnceAndTellSlavePodsByNamespace(t *testing.T) {
 		podWith(kube.SlaveNamespace, "slave", gpus("1", "0"), otherDevices, gpus("1")),
 		podWith("default", "slave", gpus("2")),
 	}}}
-	got, err := kubelet.Allocations(t.Context())
+	got, err := NewPool(nil, &kubelet, nil).Allocations(t.Context())
 	if err != nil || len(got) != 3 || got[2] != (Allocation{"2", "default", "slave", "c"}) || !slices.Equal(got.Of("slave"), []string{"0", "1"}) || got.Of("") != nil {
 		t.Errorf("got %v, %v", got, err)
 	}
@@ -74,10 +74,6 @@ func TestWhichDevicesAreAllocatable(t *testing.T) {
 	testenv.WantError(t, err, api.ErrUnsupported, "MPS")
 	_, err = advertise(gpus("0"), named("nvidia.com/gpu.shared", "2::0")) // the file is left from an earlier setting
 	must(t, err)
-
-	must(t, os.MkdirAll(dir+"/plugins_registry/gpu.nvidia.com-reg.sock", 0o700))
-	_, err = advertise()
-	testenv.WantError(t, err, api.ErrUnsupported, "DRA")
 }
 
 type alphaKubelet struct {
@@ -98,7 +94,7 @@ func TestAKubeletWithOnlyV1alpha1(t *testing.T) {
 	kubelet, err := DialKubelet(dir)
 	must(t, err)
 	defer kubelet.Close()
-	if got, err := kubelet.Allocations(t.Context()); err != nil || !slices.Equal(got, Allocations{{"3", "ml", "job", "c"}}) {
+	if got, err := NewPool(nil, kubelet, nil).Allocations(t.Context()); err != nil || !slices.Equal(got, Allocations{{"3", "ml", "job", "c"}}) {
 		t.Errorf("allocations: %v, %v", got, err)
 	}
 	if got, err := kubelet.Allocatable(t.Context()); got != nil || err != nil {
@@ -109,7 +105,7 @@ func TestAKubeletWithOnlyV1alpha1(t *testing.T) {
 func TestCallsThatTheKubeletThrottlesAreRetriedALimitedNumberOfTimes(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		for throttled, want := range map[int]codes.Code{throttledAttempts - 1: codes.OK, throttledAttempts: codes.ResourceExhausted} {
-			if _, err := (&Kubelet{service: &fakeKubelet{throttled: throttled}}).Allocations(t.Context()); status.Code(err) != want {
+			if _, err := (&Kubelet{service: &fakeKubelet{throttled: throttled}}).list(t.Context()); status.Code(err) != want {
 				t.Errorf("after %d refusals: %v", throttled, err)
 			}
 		}

@@ -47,6 +47,9 @@ type fakeNode struct {
 	allocations reserve.Allocations
 	slaves      map[string]reserve.Slave
 	state       ledger.State
+	// claimed has the number of GPUs in each claim. claimErr keeps the claims from being read.
+	claimed  map[string]int
+	claimErr error
 	// onAllocations runs when the kubelet's allocations are read.
 	onAllocations func()
 	calls         atomic.Int32
@@ -86,6 +89,16 @@ func (n *fakeNode) Allocations(context.Context) (reserve.Allocations, error) {
 		n.onAllocations()
 	}
 	return n.allocations, nil
+}
+
+func (n *fakeNode) CountClaimed(_ context.Context, _ *corev1.Pod, c corev1.Container) (count int, _ error) {
+	if n.claimErr != nil {
+		return 0, n.claimErr
+	}
+	for _, claim := range c.Resources.Claims {
+		count += n.claimed[claim.Name]
+	}
+	return count, nil
 }
 
 func (n *fakeNode) Computing([]string) (map[string][]int, error) {
