@@ -3,6 +3,7 @@ package hotplug
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -130,6 +131,12 @@ func TestAFaultAtEveryCall(t *testing.T) {
 		"container restart":      {recovering(func(d *daemon, c target.Target) { d.stop(c); d.start(c) }), 1, 1},
 		"lost slave pod":         {recovering(func(d *daemon, _ target.Target) { d.firstChoice = 2; d.forceDelete(d.slaveList()[0]) }), 1, 1},
 		"lost ledger":            {recovering(func(d *daemon, _ target.Target) { d.disk = nil; d.restart() }), 1, 1},
+		// With DRA only the slave pods differ, so these are the operations that create or delete one.
+		"DRA: attach":        {attach(false), 1, 3},
+		"DRA: attach a gang": {attach(true), 1, 3},
+		"DRA: detach":        {detach(false), 3, 1},
+		"DRA: lost claim":    {recovering(func(d *daemon, _ target.Target) { d.firstChoice = 2; d.deleteClaim(d.slaveList()[0]) }), 1, 1},
+		"change to DRA":      {recovering(func(d *daemon, _ target.Target) { d.firstChoice = 2; d.switchKind() }), 1, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			for _, kind := range []faultKind{errorBefore, errorAfter, crashBefore, crashAfter} {
@@ -137,6 +144,9 @@ func TestAFaultAtEveryCall(t *testing.T) {
 				for injected := true; injected && !t.Failed(); calls++ {
 					synctest.Test(t, func(t *testing.T) {
 						d := newDaemon(labelled{t, fmt.Sprintf("fault %d at call %d", kind, calls)})
+						if strings.HasPrefix(name, "DRA: ") {
+							d.switchKind()
+						}
 						c := d.createPod(pod{name: "nb"}).target("main")
 						kept := d.gpu(d.attach(c, 1, false)[0].GPU.UUID)
 						operation := tc.prepare(d, c)

@@ -44,6 +44,7 @@ func (d *daemon) restart() {
 	l.Update(func(s *ledger.State) { s.Restart(fmt.Sprint("boot-", d.boot)) })
 	w.mu.Lock()
 	d.fault, d.crashed, d.ledger, d.acquired = fault{}, false, l, map[string]quota.Request{}
+	d.detectedDRA = false
 	w.mu.Unlock()
 	uptime := func() ledger.Uptime { return ledger.Uptime(w.uptime()) }
 	pods := reserve.PodChecker{Cluster: w, Runtime: worldRuntime{w}}
@@ -114,6 +115,7 @@ func (d *daemon) reconcileAll() {
 // settle brings every dependency back, gives the daemon time for grace periods and retries, and checks the result.
 func (d *daemon) settle() {
 	clear(d.down)
+	delete(d.slow, preparing)
 	d.healthySince = time.Now()
 	defer func() { d.healthySince = time.Time{} }()
 	for _, pause := range []time.Duration{0, 2, 10, 10, 10, 10, 10, 10, 10, 1} {

@@ -9,6 +9,11 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
 )
 
+type event struct {
+	name string
+	do   func()
+}
+
 // drawEvent picks something that can happen at any moment, also between two steps of a request.
 func (m *model) drawEvent(t *rapid.T) func() {
 	if seconds := rapid.Uint64().Draw(t, "pause") * 2654435761 % 500; seconds > 0 && seconds < 23 {
@@ -50,10 +55,7 @@ func (m *model) drawInstantEvent(t *rapid.T) func() {
 			delete(m.promised, g.UUID)
 		}
 	}
-	events := []struct {
-		name string
-		do   func()
-	}{
+	events := []event{
 		{"a process opens the GPU", open},
 		{"processes open every GPU", openAll},
 		{"processes start or stop opening GPUs at the last moment", func() { m.opensAtRevoke = !m.opensAtRevoke }},
@@ -93,6 +95,16 @@ func (m *model) drawInstantEvent(t *rapid.T) func() {
 		{"nvidia-uvm is reloaded or unloaded", func() { m.loadUVM([]uint32{509, 510, 511, 0}[g.Index]) }},
 		{"the node is cordoned or uncordoned", func() { m.cordoned = !m.cordoned }},
 		{"the plugin allocates in another order", func() { m.firstChoice = g.Index }},
+	}
+	if m.hasUsedDRA {
+		events = append(events, []event{
+			{"the claim is deleted", onSlave(m.deleteClaim)},
+			{"the claim is deleted, and a rival gets the GPU", onSlave(func(s *slave) { m.deleteClaim(s); rival() })},
+			{"the DRA driver stops or starts", func() { m.down[draDriver] = m.usesDRA && !m.down[draDriver] }},
+			{"preparing starts or stops failing", func() { m.down[preparing] = !m.down[preparing] }},
+			{"preparing takes another time", func() { m.slow[preparing] = time.Duration(g.Index) * time.Second }},
+			{"the node changes between DRA and the device plugin", m.switchKind},
+		}...)
 	}
 	event := events[rapid.Uint64().Draw(t, "event")*2654435761%uint64(len(events))]
 	return func() {

@@ -77,6 +77,7 @@ func (l *liveModel) request(t *rapid.T) {
 	to, other, force := l.drawTarget(t), l.drawTarget(t), rapid.IntRange(0, 2).Draw(t, "force") == 2
 	attach := attachTo(to, rapid.IntRange(1, 2).Draw(t, "count"), rapid.Bool().Draw(t, "gang"))
 	drawTerms(t, &attach)
+	attach.DeviceClass = l.drawClass(t)
 	named, scale, move := attach, scaleTo(to, *attach.Count), moveFrom(other, to)
 	named.Count, named.GPUs = nil, []string{rapid.SampledFrom(l.gpus).Draw(t, "gpu").UUID}
 	scale.Force, move.Force = force, force
@@ -133,7 +134,7 @@ func (l *liveModel) policy(t *rapid.T) {
 }
 
 func (l *liveModel) slowness(t *rapid.T) {
-	part := rapid.SampledFrom([]string{"", disk, apiServer, kubelet, runtime, driver, procfs, systemd, kernel, "scheduler"}).Draw(t, "dependency")
+	part := rapid.SampledFrom([]string{"", disk, apiServer, kubelet, runtime, driver, procfs, systemd, kernel, "scheduler", preparing}).Draw(t, "dependency")
 	delay := rapid.SampledFrom([]time.Duration{10 * time.Millisecond, time.Second, 20 * time.Second}).Draw(t, "delay")
 	l.locked(func() {
 		switch part {

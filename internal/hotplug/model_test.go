@@ -53,6 +53,10 @@ func search(t *testing.T, play func(*rapid.T, *model)) {
 			if rapid.IntRange(0, 2).Draw(t, "MIG") == 2 {
 				m.splitLastGPUs()
 			}
+			if rapid.IntRange(0, 2).Draw(t, "DRA") == 2 {
+				m.oldKubelet = false
+				m.switchKind()
+			}
 			m.createPod(pod{name: "a", containers: []string{"main", "side"}})
 			m.createPod(pod{name: "b", hooked: true, nonRoot: rapid.Bool().Draw(t, "b is not root")})
 			unconfined := pod{name: "root", privileged: true}
@@ -96,6 +100,13 @@ func (m *model) drawFault(t *rapid.T) fault {
 	return f
 }
 
+func (m *model) drawClass(t *rapid.T) string {
+	if m.hasUsedDRA && rapid.IntRange(0, 3).Draw(t, "class") == 3 {
+		return evenClass
+	}
+	return ""
+}
+
 func (m *model) randomAttach(t *rapid.T) {
 	to, f := m.drawTarget(t), m.drawFault(t)
 	req := attachTo(to, rapid.IntRange(1, 3).Draw(t, "count"), rapid.Bool().Draw(t, "gang"))
@@ -104,6 +115,7 @@ func (m *model) randomAttach(t *rapid.T) {
 		req.Count, req.GPUs = nil, uuids(rapid.Permutation(m.gpus).Draw(t, "gpus")[:count])
 	}
 	drawTerms(t, &req)
+	req.DeviceClass = m.drawClass(t)
 	req.RequestID = fmt.Sprint("attach-", m.next())
 	var result api.Result
 	var err error
@@ -134,6 +146,9 @@ func (m *model) randomAttach(t *rapid.T) {
 			}
 			if req.GPUs != nil && !slices.Contains(req.GPUs, a.GPU.UUID) {
 				t.Fatalf("asked for %v, and got %s", req.GPUs, a.GPU.UUID)
+			}
+			if !inClass(m.gpu(a.GPU.UUID), req.DeviceClass) {
+				t.Fatalf("asked for the class %s, and got %s", req.DeviceClass, a.GPU.UUID)
 			}
 			m.promise(a, to)
 		}
@@ -186,7 +201,11 @@ func (m *model) randomDetach(t *rapid.T) {
 }
 
 func (m *model) outage(t *rapid.T) {
-	part := rapid.SampledFrom([]string{"", "", "", apiServer, kubelet, runtime, driver, disk, systemd}).Draw(t, "down")
+	parts := []string{"", "", "", apiServer, kubelet, runtime, driver, disk, systemd}
+	if m.usesDRA {
+		parts = append(parts, draDriver, preparing)
+	}
+	part := rapid.SampledFrom(parts).Draw(t, "down")
 	clear(m.down)
 	m.down[part] = true
 }
@@ -249,7 +268,7 @@ func (m *model) emptyNode() {
 	}
 	time.Sleep(ledger.ReceiptAge)
 	m.settle()
-	if state := m.stored(); len(m.slaves)+len(state.Attachments)+len(state.Grants)+len(state.Receipts)+len(state.Queue)+len(state.AnnotationRequests)+len(m.allocator.Queue()) > 0 {
-		m.t.Fatalf("an empty node still has %d slave pods and the ledger %+v", len(m.slaves), state)
+	if state := m.stored(); len(m.slaves)+len(m.claims)+len(state.Attachments)+len(state.Grants)+len(state.Receipts)+len(state.Queue)+len(state.AnnotationRequests)+len(m.allocator.Queue()) > 0 {
+		m.t.Fatalf("an empty node still has %d slave pods, %d claims and the ledger %+v", len(m.slaves), len(m.claims), state)
 	}
 }

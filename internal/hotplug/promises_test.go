@@ -31,11 +31,13 @@ func (w *world) checkAlways() {
 	}
 }
 
-// checkGrant checks that a GPU is reserved, and its rule on record, before it is given.
+// checkGrant checks that a GPU is reserved and prepared, and its rule on record, before it is given.
 func (w *world) checkGrant(r *run, n device.File) {
 	for _, g := range w.gpus {
 		if s := w.slaveOf(g); g.Files[0] == n && !w.interrupted && (s == nil || s.Target != r.target) {
 			w.t.Errorf("%v is given %s with no reservation", r.target, g.UUID)
+		} else if g.Files[0] == n && !w.interrupted && !hasGPU(s.listed(), g) {
+			w.t.Errorf("%v is given %s, which is not prepared for %s", r.target, g.UUID, s.Name)
 		}
 	}
 	state := w.stored()
@@ -65,6 +67,11 @@ func (w *world) checkSettled() {
 	}
 	for _, a := range state.Attachments {
 		w.checkAttachment(a)
+	}
+	for name := range w.claims {
+		if !slices.Contains(state.Attachments.SlavePods(), name) {
+			w.t.Fatalf("the claim of %s has leaked", name)
+		}
 	}
 	for _, s := range w.slaveList() {
 		if !slices.ContainsFunc(state.Attachments, func(a ledger.Attachment) bool { return a.SlavePod == s.Name }) {

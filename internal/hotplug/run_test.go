@@ -23,9 +23,15 @@ type scene struct {
 }
 
 func running(t *testing.T, name string, play func(*testing.T, scene)) {
+	runningOn(t, name, func(*world) {}, play)
+}
+
+// runningOn is running, in a world that setUp has changed.
+func runningOn(t *testing.T, name string, setUp func(*world), play func(*testing.T, scene)) {
 	t.Run(name, func(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			d := newDaemon(t)
+			setUp(d.world)
 			c := d.createPod(pod{name: "nb"}).target("main")
 			// The simulated clock stops when this function returns, so the daemon's calls must have ended by then.
 			ctx, stop := context.WithCancel(t.Context())

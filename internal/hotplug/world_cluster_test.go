@@ -31,15 +31,23 @@ func (w *world) Pod(ctx context.Context, namespace, name string) (target.Pod, bo
 	return found, found.UID != "", err
 }
 
-func (w *world) Allocatable(ctx context.Context) ([]reserve.Device, error) {
-	return askWithin(ctx, w, kubelet, func() (devices []reserve.Device) {
+func (w *world) Allocatable(ctx context.Context) (devices []reserve.Device, err error) {
+	err = w.callWithin(ctx, kubelet, func() error {
+		if w.usesDRA && w.down[draDriver] {
+			return api.Errorf(api.ErrUnavailable, "the DRA driver is not running")
+		}
+		w.detectedDRA = w.usesDRA
 		for _, g := range w.gpus {
 			if !w.oldKubelet {
-				devices = append(devices, reserve.Device{Resource: reserve.Resource, ID: g.UUID})
+				devices = append(devices, reserve.Device{Resource: w.resourceOf(g), ID: g.UUID})
 			}
 		}
-		return devices
+		return nil
 	})
+	if err != nil {
+		return nil, err
+	}
+	return devices, nil
 }
 
 func (w *world) DryRun(context.Context, reserve.Spec, int) error {
@@ -48,12 +56,16 @@ func (w *world) DryRun(context.Context, reserve.Spec, int) error {
 
 func (w *world) Allocations(ctx context.Context) (reserve.Allocations, error) {
 	return askWithin(ctx, w, kubelet, func() reserve.Allocations {
-		allocations := slices.Clone(w.finished)
+		allocations, slaves := slices.Clone(w.finished), w.slaveList()
 		for _, g := range w.gpus {
-			if s := w.slaveOf(g); s != nil {
-				allocations = append(allocations, reserve.Allocation{DeviceID: g.UUID, Namespace: kube.SlaveNamespace, Pod: s.Name})
-			} else if p := w.ordinaryOwner(g); p != nil {
+			if p := w.ordinaryOwner(g); p != nil && w.slaveOf(g) == nil {
 				allocations = append(allocations, reserve.Allocation{DeviceID: g.UUID, Namespace: p.target("").Namespace, Pod: p.name, Container: p.containers[0]})
+				continue
+			}
+			for _, s := range slaves {
+				if hasGPU(s.listed(), g) {
+					allocations = append(allocations, reserve.Allocation{DeviceID: g.UUID, Namespace: kube.SlaveNamespace, Pod: s.Name})
+				}
 			}
 		}
 		return allocations
@@ -105,23 +117,28 @@ type (
 func (worldPool) Prefetch(context.Context)  {}
 func (worldDevices) Prefetch(container.Ref) {}
 
-func (w *world) CreateSlaves(ctx context.Context, spec reserve.Spec, pods, gpusEach int) (made []reserve.Reservation, err error) {
+func (w *world) awaitScheduler(ctx context.Context) error {
 	w.mu.Lock()
 	w.creates++
 	scheduling := w.scheduling
 	w.mu.Unlock()
 	select {
 	case <-time.After(scheduling):
+		return nil
 	case <-ctx.Done():
-		return nil, api.Errorf(api.ErrUnavailable, "a slave pod was not admitted in time")
+		return api.Errorf(api.ErrUnavailable, "a slave pod was not admitted in time")
 	}
+}
+
+func (w *world) CreateSlaves(ctx context.Context, spec reserve.Spec, pods, gpusEach int) (made []reserve.Reservation, err error) {
+	err = w.awaitScheduler(ctx)
 	for i := 0; i < pods && err == nil; i++ {
 		err = w.callWithin(ctx, apiServer, func() error {
 			if w.cordoned {
 				return api.Errorf(api.ErrDenied, "the node is cordoned")
 			}
 			s := w.newSlave(spec, gpusEach)
-			if free := w.free(); len(free) >= gpusEach && !w.noRoom {
+			if free := w.free(); len(free) >= gpusEach && !w.noRoom && !w.usesDRA {
 				s.Admitted, s.gpus = true, free[:gpusEach]
 			}
 			w.announce()
@@ -138,10 +155,16 @@ func (w *world) CreateSlaves(ctx context.Context, spec reserve.Spec, pods, gpusE
 }
 
 func (w *world) Release(ctx context.Context, names []string) (released []string, err error) {
+	var terminating []string
 	for _, name := range names {
 		failure := w.callWithin(ctx, apiServer, func() error {
 			if slices.Contains(w.finalizers, name) {
 				return api.Errorf(api.ErrUnavailable, "slave pod %s has a finalizer", name)
+			}
+			if w.terminate(w.slaves[name]) {
+				terminating = append(terminating, name)
+				w.announce()
+				return nil
 			}
 			if s := w.slaves[name]; s != nil && w.kubeletLag > 0 {
 				for _, id := range uuids(s.gpus) {
@@ -156,6 +179,13 @@ func (w *world) Release(ctx context.Context, names []string) (released []string,
 		if err = errors.Join(err, failure); failure == nil {
 			released = append(released, name)
 		}
+	}
+	if len(terminating) > 0 && !w.await(ctx, 15*time.Second, func() bool {
+		terminating = where(terminating, func(name string) bool { return w.slaves[name] != nil })
+		return len(terminating) == 0
+	}) {
+		released = where(released, func(name string) bool { return !slices.Contains(terminating, name) })
+		err = errors.Join(err, api.Errorf(api.ErrUnavailable, "a slave pod is deleted, but its claim still has its GPUs"))
 	}
 	if failure := w.callWithin(ctx, kubelet, func() error { return nil }); failure != nil {
 		return nil, failure

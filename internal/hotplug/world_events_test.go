@@ -99,23 +99,27 @@ func (w *world) failSlave(s *slave) {
 	for _, g := range s.gpus {
 		w.window[g.UUID] = true
 	}
-	s.Ended, s.gpus = "it failed", nil
+	s.Ended, s.gpus, s.prepared = "it failed", nil, nil
 	w.announce()
 }
 
 func (w *world) forceDelete(s *slave) {
 	w.failSlave(s)
 	delete(w.slaves, s.Name)
+	delete(w.claims, s.Name)
 }
 
-// expire ends the evictions whose time is up.
+// expire ends the evictions whose time is up, and lets DRA catch up with the clock.
 func (w *world) expire() {
 	for _, s := range w.slaves {
-		if !s.Deadline.IsZero() && !time.Now().Before(s.Deadline) {
+		if !s.Deadline.IsZero() && s.stopsAt.IsZero() && !time.Now().Before(s.Deadline) {
 			w.checkExpiry(s)
 			w.interrupted = true
 			w.forceDelete(s)
 		}
+	}
+	if w.runDRA() {
+		w.announce()
 	}
 }
 

@@ -17,6 +17,8 @@ const (
 	procfs    = "pod's /proc"
 	disk      = "disk"
 	systemd   = "systemd" // needed to change a rule, and not to read one
+	draDriver = "DRA driver"
+	preparing = "DRA driver's preparing of claims" // can fail or be slow while the driver runs
 )
 
 type faultKind int

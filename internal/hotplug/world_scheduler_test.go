@@ -9,6 +9,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
@@ -31,6 +32,13 @@ func (w *world) newSlave(spec reserve.Spec, gpus int) *slave {
 func (w *world) Settings() string { return "" }
 
 func (w *world) CreatePlaceholder(ctx context.Context, spec reserve.Spec) (name string, err error) {
+	if class := w.DeviceClass(spec); class != "" {
+		w.mu.Lock()
+		w.placeholderCreates++
+		among := uuids(where(w.gpus, func(g device.GPU) bool { return w.resourceOf(g) == spec.Resource }))
+		w.mu.Unlock()
+		return w.createClaimingSlave(ctx, spec, class, reserve.Selection{Count: 1, Among: among})
+	}
 	err = w.callWithin(ctx, apiServer, func() error {
 		if w.cordoned {
 			return api.Errorf(api.ErrDenied, "the node is cordoned")
@@ -47,7 +55,7 @@ func (w *world) CreatePlaceholder(ctx context.Context, spec reserve.Spec) (name 
 // bindPlaceholders gives free GPUs to pending placeholders, newest first: the scheduler does not keep the order of our queue.
 func (w *world) bindPlaceholders() {
 	for _, s := range slices.Backward(w.placeholders()) {
-		if free := w.free(); !s.Admitted && s.IsLive() && len(free) > 0 && !w.noRoom {
+		if free := w.free(); !s.Admitted && s.IsLive() && s.DeviceClass == "" && len(free) > 0 && !w.noRoom {
 			s.Admitted, s.gpus = true, free[:1]
 		}
 	}

@@ -63,6 +63,13 @@ type world struct {
 	hung int
 	// oldKubelet does not tell what the device plugin offers.
 	oldKubelet bool
+	// usesDRA says that the DRA driver offers the GPUs, and detectedDRA that the running daemon has last seen it so.
+	usesDRA, detectedDRA, hasUsedDRA bool
+	// claims has each slave pod's ResourceClaim, by the name of the pod.
+	claims       map[string]reserve.Selection
+	claimCreates int
+	// mixedMIG gives MIG devices a resource of their own.
+	mixedMIG bool
 	// firstChoice is the GPU at which the device plugin starts to look for a free one.
 	firstChoice int
 	// computed is when each GPU last computed. unmetered says that the driver has no utilisation.
@@ -177,12 +184,19 @@ func (p *proc) hasContext() bool { return !p.monitor && !p.opaque }
 
 type slave struct {
 	reserve.Slave
+	// gpus are those that the scheduler counts as the pod's.
 	gpus []device.GPU
+	// prepared are those that the DRA driver has prepared, or that the pod still runs with after it has lost its reservation.
+	prepared []device.GPU
+	// awaitsClaim says that the daemon is about to create the pod's claim.
+	awaitsClaim bool
+	// stopsAt is when a deleted pod with a prepared claim goes, if the DRA driver runs.
+	admittedAt, stopsAt time.Time
 }
 
 func newWorld(t failer) *world {
 	w := &world{
-		t: t, pods: map[string]*pod{}, slaves: map[string]*slave{}, changed: make(chan struct{}),
+		t: t, pods: map[string]*pod{}, slaves: map[string]*slave{}, claims: map[string]reserve.Selection{}, changed: make(chan struct{}),
 		slow: map[string]time.Duration{}, down: map[string]bool{}, window: map[string]bool{}, mayKill: map[string]bool{},
 		computed: map[string]time.Time{}, booted: time.Now().Add(-time.Hour),
 	}
@@ -292,6 +306,7 @@ func (w *world) stored() ledger.State {
 }
 
 func (w *world) announce() {
+	w.runDRA()
 	w.bindPlaceholders()
 	close(w.changed)
 	w.changed = make(chan struct{})

@@ -9,6 +9,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -16,6 +17,7 @@ import (
 	"go.uber.org/goleak"
 	"google.golang.org/grpc"
 	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -45,11 +47,19 @@ const gpusOfNode = 8
 type cluster struct {
 	podresources.UnimplementedPodResourcesListerServer
 	t *testing.T
+	// dir is the kubelet's root directory.
+	dir string
 
 	mu     sync.Mutex
 	node   corev1.Node
 	pods   map[string]corev1.Pod
 	events []any
+	// otherPods are listed by the kubelet besides the slave pods.
+	otherPods   []*podresources.PodResources
+	claims      map[string]resourcev1.ResourceClaim
+	claimEvents []any
+	// noPlugin says that the device plugin offers nothing, and unprepared that the DRA driver prepares nothing.
+	noPlugin, unprepared, refuseClaims bool
 	// notify is closed and replaced on every event. Closing endWatches ends every watch.
 	notify, endWatches chan struct{}
 	// intercept may answer a request about pods in the server's place.
@@ -62,6 +72,7 @@ type cluster struct {
 
 func newCluster(t *testing.T) *cluster {
 	c := &cluster{t: t, pods: map[string]corev1.Pod{}, notify: make(chan struct{}), endWatches: make(chan struct{}), admit: admitted}
+	c.dir, c.claims = testenv.SocketDir(t), map[string]resourcev1.ResourceClaim{}
 	c.node.Name, c.node.UID, c.node.Status.NodeInfo.BootID = "gpu-7", "node-uid", "boot"
 	c.serveNode = func(w http.ResponseWriter) { testenv.Reply(w, c.node) }
 	c.advertise(gpusOfNode)
@@ -86,7 +97,7 @@ func (c *cluster) change(edit func()) {
 
 // start returns a pool that runs until the test ends.
 func (c *cluster) start() *Pool {
-	t, dir := c.t, testenv.SocketDir(c.t)
+	t, dir := c.t, c.dir
 	server := grpc.NewServer()
 	podresources.RegisterPodResourcesListerServer(server, c)
 	testenv.Serve(t, server, filepath.Join(dir, "pod-resources", "kubelet.sock"))
@@ -106,8 +117,12 @@ func (c *cluster) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.Method == http.MethodGet && r.URL.Path == slavesPath && r.FormValue("labelSelector") != "gpuhotplug.io/node=gpu-7" {
 		c.t.Errorf("%v asks for other nodes' pods", r.URL)
 	}
+	if strings.HasPrefix(r.URL.Path, "/apis/"+kube.DRAGroup) {
+		c.serveDRA(w, r)
+		return
+	}
 	if r.FormValue("watch") == "true" {
-		c.watch(w, r)
+		c.watch(w, r, &c.events)
 		return
 	}
 	c.mu.Lock()
@@ -146,21 +161,28 @@ func (c *cluster) create(w http.ResponseWriter, r *http.Request) {
 	pod.Spec.Containers[0].Resources.Requests = pod.Spec.Containers[0].Resources.Limits
 	c.pods[pod.Name] = pod
 	c.emit("ADDED", pod)
+	testenv.Reply(w, pod)
 }
 
 func (c *cluster) delete(w http.ResponseWriter, r *http.Request) {
-	var options metav1.DeleteOptions
-	if err := json.NewDecoder(r.Body).Decode(&options); err != nil || options.GracePeriodSeconds == nil || *options.GracePeriodSeconds != 0 {
-		c.t.Errorf("a delete with %+v, %v would keep the GPU for the grace period", options, err)
-	}
 	name := r.URL.Path[len(slavesPath)+1:]
 	pod, ok := c.pods[name]
+	// A longer grace period would keep the GPU, and with none a claim would be free before it is unprepared.
+	var grace int64
+	if len(pod.Spec.ResourceClaims) > 0 {
+		grace = 1
+	}
+	var options metav1.DeleteOptions
+	if err := json.NewDecoder(r.Body).Decode(&options); err != nil || options.GracePeriodSeconds == nil || *options.GracePeriodSeconds != grace {
+		c.t.Errorf("a delete with %v, %v, want a grace period of %d s", &options, err, grace)
+	}
 	if !ok {
 		testenv.Refuse(w, http.StatusNotFound, "no such pod", name)
 		return
 	}
 	delete(c.pods, name)
 	c.emit("DELETED", pod)
+	c.deleteClaim(name)
 }
 
 // update edits a pod and tells the watches. The caller holds the lock.
@@ -174,18 +196,22 @@ func (c *cluster) update(name string, edit func(*corev1.Pod)) {
 func (c *cluster) emit(kind string, pod corev1.Pod) {
 	pod.ResourceVersion = fmt.Sprint(len(c.events) + 1)
 	c.events = append(c.events, map[string]any{"type": kind, "object": pod})
+	c.wakeWatches()
+}
+
+func (c *cluster) wakeWatches() {
 	close(c.notify)
 	c.notify = make(chan struct{})
 }
 
-func (c *cluster) watch(w http.ResponseWriter, r *http.Request) {
+func (c *cluster) watch(w http.ResponseWriter, r *http.Request, all *[]any) {
 	var sent int
 	if _, err := fmt.Sscan(r.FormValue("resourceVersion"), &sent); err != nil {
 		c.t.Errorf("%v does not continue from the list", r.URL)
 	}
 	for {
 		c.mu.Lock()
-		events, notify, endWatches := c.events[sent:], c.notify, c.endWatches
+		events, notify, endWatches := (*all)[sent:], c.notify, c.endWatches
 		c.mu.Unlock()
 		for _, event := range events {
 			testenv.Reply(w, event)
@@ -205,8 +231,12 @@ func (c *cluster) watch(w http.ResponseWriter, r *http.Request) {
 func (c *cluster) List(context.Context, *podresources.ListPodResourcesRequest) (*podresources.ListPodResourcesResponse, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	var reply podresources.ListPodResourcesResponse
+	reply := podresources.ListPodResourcesResponse{PodResources: slices.Clone(c.otherPods)}
 	for name, pod := range c.pods {
+		if len(pod.Spec.ResourceClaims) > 0 && !c.unprepared {
+			reply.PodResources = append(reply.PodResources, claimingPod(kube.SlaveNamespace, name))
+			continue
+		}
 		var ids []string
 		for i := range pod.Spec.Containers[0].Resources.Limits.Name(Resource, "").Value() {
 			if !finished(&pod) {
@@ -219,7 +249,12 @@ func (c *cluster) List(context.Context, *podresources.ListPodResourcesRequest) (
 }
 
 func (c *cluster) GetAllocatableResources(context.Context, *podresources.AllocatableResourcesRequest) (*podresources.AllocatableResourcesResponse, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	var reply podresources.AllocatableResourcesResponse
+	if c.noPlugin {
+		return &reply, nil
+	}
 	for index := range gpusOfNode {
 		reply.Devices = append(reply.Devices, gpus(fmt.Sprint(index)))
 	}

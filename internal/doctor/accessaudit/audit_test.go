@@ -56,6 +56,46 @@ func TestOnlyAccessToAllocatedGPUsIsExpected(t *testing.T) {
 	}
 }
 
+func TestAContainerMayHaveTheGPUsOfItsClaims(t *testing.T) {
+	claiming := func(name string) []corev1.Container {
+		return []corev1.Container{{Name: name, Resources: corev1.ResourceRequirements{Claims: []corev1.ResourceClaim{{Name: "gpus"}}}}}
+	}
+	firstGPU := reserve.Allocations{{DeviceID: "GPU-0", Namespace: "ml", Pod: "p", Container: "main"}}
+	// The container can open two GPUs. The kubelet lists neither an init container's nor those for admin access.
+	for name, test := range map[string]struct {
+		spec            corev1.PodSpec
+		listed          reserve.Allocations
+		claimed, blamed int
+	}{
+		"an init container":               {corev1.PodSpec{InitContainers: claiming("main")}, nil, 2, 0},
+		"admin access":                    {corev1.PodSpec{Containers: claiming("main")}, nil, 2, 0},
+		"admin access and a GPU":          {corev1.PodSpec{Containers: claiming("main")}, firstGPU, 2, 0},
+		"a GPU beyond the claim":          {corev1.PodSpec{Containers: claiming("main")}, firstGPU, 1, 1},
+		"more than an unlisted claim has": {corev1.PodSpec{InitContainers: claiming("main")}, nil, 1, 2},
+		"its sidecar's claim":             {corev1.PodSpec{Containers: claiming("sidecar")}, nil, 2, 2},
+	} {
+		p := &fakePod{opens: slices.Concat(gpu(0).Files, gpu(1).Files), pod: corev1.Pod{Spec: test.spec}}
+		n := &fakeNode{pods: map[string]*fakePod{"p": p}, allocations: test.listed, claimed: map[string]int{"gpus": test.claimed}}
+		found, err := n.auditor().Audit(t.Context(), []device.GPU{gpu(0), gpu(1)})
+		if err != nil || len(found) != min(1, test.blamed) || test.blamed > 0 && len(found[0].GPUs) != test.blamed {
+			t.Errorf("%s: got %+v, %v", name, found, err)
+		}
+	}
+}
+
+func TestAClaimThatCouldNotBeReadIsReadAgain(t *testing.T) {
+	p := &fakePod{opens: gpu(0).Files}
+	p.pod.Spec.Containers = []corev1.Container{{Name: "main", Resources: corev1.ResourceRequirements{Claims: []corev1.ResourceClaim{{Name: "gpus"}}}}}
+	n := &fakeNode{pods: map[string]*fakePod{"p": p}, claimed: map[string]int{"gpus": 1}, claimErr: api.ErrUnavailable}
+	auditor := n.auditor()
+	for _, blamed := range []int{1, 0} {
+		if found, err := auditor.Audit(t.Context(), []device.GPU{gpu(0)}); err != nil || len(found) != blamed {
+			t.Errorf("got %+v, %v, want %d containers", found, err, blamed)
+		}
+		n.claimErr = nil
+	}
+}
+
 func TestAccessToTheParentGPUIsNotAccessToAMIGDevice(t *testing.T) {
 	mig := gpu(0)
 	mig.Files = append(mig.Files, device.File{Number: device.Number{Major: 240, Minor: 12}})
