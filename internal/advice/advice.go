@@ -1,4 +1,4 @@
-// Package advice words the next steps in messages, so that they fit the way that the daemon was installed:
+// Package advice words the parts of messages that several packages share. Its next steps fit the way that the daemon was installed:
 // from a package, or by the Helm chart.
 package advice
 

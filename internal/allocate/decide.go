@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
@@ -115,7 +116,7 @@ func checkRules(node snapshot, queue []entry, request entry) (plan, error) {
 	}
 	if len(suitable) < request.Count || len(available)-promised < request.Count {
 		return p, refuse(waiting, "join the queue with --wait; `gpuhotplugctl status` shows it",
-			"what is free is kept for %s in the queue", reserve.CountOf(len(ahead), "earlier request"))
+			"what is free is kept for %s in the queue", advice.CountOf(len(ahead), "earlier request"))
 	}
 
 	var unhealthy error
@@ -178,7 +179,7 @@ func checkTenantLimits(node snapshot, queue []entry, request entry) error {
 		return a.Target.WholePod() == request.target.WholePod() && a.Phase != ledger.Releasing
 	})
 	if request.podLimit != 0 && len(ofPod)+request.Count > request.podLimit {
-		return refuse(stalled, "free one", "the pod has %s, and may have %d", reserve.CountOf(len(ofPod), "hot-plugged GPU"), request.podLimit)
+		return refuse(stalled, "free one", "the pod has %s, and may have %d", advice.CountOf(len(ofPod), "hot-plugged GPU"), request.podLimit)
 	}
 	namespace, limit := request.target.Namespace, request.namespaceLimit
 	if limit == 0 {
@@ -188,7 +189,7 @@ func checkTenantLimits(node snapshot, queue []entry, request entry) error {
 		return a.Target.Namespace == namespace && a.Phase != ledger.Releasing && (a.Phase != ledger.Reserving || !a.IsMoveDestination())
 	}))
 	if used+request.Count > limit {
-		return refuse(overLimit, "free one", "namespace %s has %s on this node, and may have %d", namespace, reserve.CountOf(used, "hot-plugged GPU"), limit)
+		return refuse(overLimit, "free one", "namespace %s has %s on this node, and may have %d", namespace, advice.CountOf(used, "hot-plugged GPU"), limit)
 	}
 	promised := 0
 	for _, e := range before(queue, request) {

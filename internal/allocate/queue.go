@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
@@ -172,7 +173,7 @@ func (a *Allocator) IsWanted(attachment ledger.Attachment) bool {
 func (a *Allocator) CancelScales(t target.Target, count int) {
 	for _, e := range a.queue.list() {
 		if e.target == t && e.waits && !e.fromTenant() && e.total != 0 && e.total != count {
-			e.cancel(api.Errorf(api.ErrInsufficient, "the request has left the queue, since a later scale asked for %s: ask again if that was wrong", reserve.CountOf(count, "GPU")))
+			e.cancel(api.Errorf(api.ErrInsufficient, "the request has left the queue, since a later scale asked for %s: ask again if that was wrong", advice.CountOf(count, "GPU")))
 		}
 	}
 }

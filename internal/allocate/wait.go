@@ -11,9 +11,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
-	"github.com/gpuhotplug/gpuhotplug/internal/observe/journal"
 	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 )
@@ -141,7 +141,7 @@ func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 	case timedOut && isOverQuota(cause):
 		return api.Errorf(api.ErrDenied, "waited for %v in vain: %w", t.request.Wait, cause)
 	case timedOut:
-		return api.Errorf(api.ErrInsufficient, "waited for %v in vain: %s", t.request.Wait, journal.OneLine(cause))
+		return api.Errorf(api.ErrInsufficient, "waited for %v in vain: %s", t.request.Wait, advice.OneLine(cause))
 	}
 	t.entry.reason, t.entry.wantsPlaceholders, t.publicReason = reasonOf(cause), t.wantsPlaceholders(ctx, cause), publicReason(cause)
 	if t.entry.wantsPlaceholders && t.entry.spec.Priority.Preempts && len(t.entry.named) == 0 {
@@ -152,7 +152,7 @@ func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 		a.deps.Ledger.Update(func(s *ledger.State) { s.Queue = append(s.Queue, t.entry.QueueEntry) })
 	}
 	place := 1 + len(without(before(a.queue.list(), t.entry), func(e entry) bool { return !e.waits || e.Resource != t.entry.Resource }))
-	async.ReportProgress(ctx, fmt.Sprintf("waiting for %s, place %d in the queue: %s", reserve.CountOf(t.entry.Count, "GPU"), place, t.entry.reason))
+	async.ReportProgress(ctx, fmt.Sprintf("waiting for %s, place %d in the queue: %s", advice.CountOf(t.entry.Count, "GPU"), place, t.entry.reason))
 	return nil
 }
 
@@ -163,7 +163,7 @@ func reasonOf(cause error) string {
 	} else if exceeded, ok := errors.AsType[*quota.Exceeded](cause); ok {
 		return exceeded.Reason
 	}
-	return journal.OneLine(cause)
+	return advice.OneLine(cause)
 }
 
 func (t *Ticket) nextPoll() time.Duration {

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
-	"github.com/gpuhotplug/gpuhotplug/internal/observe/journal"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 )
 
 const unconfirmedNote = "note: an unconfirmed process could not be inspected in time, or has only a shared device file open. " +
@@ -13,7 +13,7 @@ const unconfirmedNote = "note: an unconfirmed process could not be inspected in 
 // fail prints an error with the processes that it names.
 func (a *app) fail(cause error) {
 	err := api.AsError(cause)
-	err.Message = journal.OneLine(cause) // setup can report several failures without involving the daemon.
+	err.Message = advice.OneLine(cause) // setup can report several failures without involving the daemon.
 	if a.Fail(err); a.IsStructured() {
 		return
 	}

@@ -23,7 +23,7 @@ func addReservationFlags(cmd *cobra.Command, resource, deviceClass *string, gang
 	flags := cmd.Flags()
 	flags.StringVar(resource, "resource", "", "`name` of the GPU resource, if the node advertises several")
 	flags.StringVar(deviceClass, "device-class", "", "`name` of the DeviceClass to claim the GPUs from, on a node with DRA")
-	flags.BoolVar(gang, "gang", false, "reserve the GPUs together, so that they are well connected; they are also detached together")
+	flags.BoolVar(gang, "gang", false, "reserve the GPUs together, and detach them together; the device plugin picks well-connected ones")
 	addDryRun(cmd, dryRun)
 }
 

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
-	"github.com/gpuhotplug/gpuhotplug/internal/observe/journal"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 )
 
 // healthTimeout keeps status answering while a dependency hangs.
@@ -51,7 +51,7 @@ func (c healthCheck) run(ctx context.Context) (component api.Component) {
 	}()
 	detail, err := c.Check(ctx)
 	if err != nil {
-		detail = journal.OneLine(err)
+		detail = advice.OneLine(err)
 	}
 	return api.Component{Name: c.Name, OK: err == nil, Detail: detail}
 }

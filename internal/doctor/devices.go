@@ -57,11 +57,3 @@ func (c checker) offeredGPUs(inventory []device.GPU, offered []reserve.Device) f
 	}
 	return found.or(ok("%s and NVML agree", source))
 }
-
-func (c checker) onDemand(ctx context.Context) findings {
-	detail, err := c.parts.OnDemand(ctx)
-	if err != nil {
-		return fail(explain(err))
-	}
-	return ok("%s", detail)
-}

@@ -6,7 +6,6 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
-	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 )
 
 // quota checks that this node's GPUs count against their namespaces' quotas.
@@ -24,7 +23,7 @@ func (c checker) quota(ctx context.Context, client *kube.Client) findings {
 	case !on:
 		return warn("the cluster lacks the CRD of GPUAttachments"+effect, advice.Setup())
 	case uncounted > 0:
-		return warn(fmt.Sprintf("no GPUAttachment could be created yet for %s", reserve.CountOf(uncounted, "attached GPU")),
+		return warn(fmt.Sprintf("no GPUAttachment could be created yet for %s", advice.CountOf(uncounted, "attached GPU")),
 			"see `kubectl get resourcequota -A` for a namespace that is over its quota, or set log_level to debug for the cause")
 	}
 	return ok("each attached GPU has a GPUAttachment")

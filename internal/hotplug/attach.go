@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/allocate"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
-	"github.com/gpuhotplug/gpuhotplug/internal/observe/journal"
 	"github.com/gpuhotplug/gpuhotplug/internal/reconcile"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
@@ -167,7 +167,7 @@ func (m *Manager) reportFailure(want allocate.Request, cause error) {
 	case errors.Is(cause, api.ErrInsufficient): // its message names other tenants' pods
 		m.deps.Events.Warning(want.Target, "GPUAttachFailed", "nothing was attached: this node has too few free GPUs, or no room to reserve them")
 	default:
-		m.deps.Events.Warning(want.Target, "GPUAttachFailed", "nothing was attached: %s", journal.OneLine(cause))
+		m.deps.Events.Warning(want.Target, "GPUAttachFailed", "nothing was attached: %s", advice.OneLine(cause))
 	}
 }
 

@@ -3,8 +3,6 @@ package kubectlgpu
 import (
 	"context"
 	"errors"
-	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	resourcev1 "k8s.io/api/resource/v1"
@@ -12,6 +10,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/resourceslice"
 )
 
 const (
@@ -42,51 +41,13 @@ func (c *cluster) devices(ctx context.Context, node string) (map[string][]device
 	} else if err != nil {
 		return nil, err
 	}
-	// While the driver replaces a pool's slices, the old ones are still listed.
-	newest := map[string]int64{}
-	for _, slice := range published {
-		pool := slice.Spec.Pool
-		newest[pool.Name] = max(newest[pool.Name], pool.Generation)
-	}
 	byNode := map[string][]device{}
-	for _, slice := range published {
-		spec := slice.Spec
-		if spec.NodeName == nil || spec.Pool.Generation < newest[spec.Pool.Name] {
-			continue
-		}
-		for _, d := range spec.Devices {
-			if resource := resourceOf(d); resource != "" {
-				byNode[*spec.NodeName] = append(byNode[*spec.NodeName], device{deviceID{spec.Pool.Name, d.Name}, resource, attribute(d, "productName"), isTainted(d)})
-			}
+	for _, d := range resourceslice.Devices(published) {
+		if d.Node != "" && d.Resource != "" { // any other device is another way to use a GPU that is also published whole
+			byNode[d.Node] = append(byNode[d.Node], device{deviceID{d.Pool, d.Name}, d.Resource, d.Product, d.Tainted})
 		}
 	}
 	return byNode, nil
-}
-
-// resourceOf returns "" for a passthrough device and for a dynamic MIG device, which has no UUID yet.
-// Each is another way to use a GPU that the driver also publishes whole.
-func resourceOf(d resourcev1.Device) string {
-	switch kind := attribute(d, "type"); {
-	case kind == "gpu":
-		return wholeGPU
-	case kind == "mig" && attribute(d, "uuid") != "":
-		return vendorPrefix + "mig-" + strings.ReplaceAll(attribute(d, "profile"), "+", ".") // a resource's name cannot have a plus
-	}
-	return ""
-}
-
-func attribute(d resourcev1.Device, name resourcev1.QualifiedName) string {
-	if value := d.Attributes[name].StringValue; value != nil {
-		return *value
-	}
-	return ""
-}
-
-// isTainted ignores the effects that the scheduler ignores.
-func isTainted(d resourcev1.Device) bool {
-	return slices.ContainsFunc(d.Taints, func(t resourcev1.DeviceTaint) bool {
-		return t.Effect == resourcev1.DeviceTaintEffectNoSchedule || t.Effect == resourcev1.DeviceTaintEffectNoExecute
-	})
 }
 
 // allocatedGPUs leaves out admin access, which keeps no other claim from a GPU.

@@ -47,8 +47,8 @@ func (e *editor) isOurs() bool {
 	return maps.Equal(current, e.request) || e.unconfirmed != nil && maps.Equal(current, e.unconfirmed)
 }
 
-// claim is a write that keeps the request, and also fails if another command has set a reply ID since the pod was read.
-func (e *editor) claim(ctx context.Context) error {
+// takeOver is a write that keeps the request, and also fails if another command has set a reply ID since the pod was read.
+func (e *editor) takeOver(ctx context.Context) error {
 	known := e.pod.Annotations[annotation.ReplyID]
 	return e.writeIf(ctx, e.request, func() bool { return e.isOurs() && e.pod.Annotations[annotation.ReplyID] == known })
 }

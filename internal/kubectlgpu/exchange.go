@@ -107,7 +107,7 @@ func (x *exchange) firstStatus(ctx context.Context) (reply, error) {
 			continue
 		}
 		x.request = requestOf(x.pod)
-		if err := x.claim(ctx); err == nil {
+		if err := x.takeOver(ctx); err == nil {
 			return x.await(ctx, 0, false)
 		} else if !errors.Is(err, errChanged) || !beforeDeadline {
 			return reply{}, err

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/observe/journal"
 	"github.com/gpuhotplug/gpuhotplug/internal/ondemand/podapi"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
@@ -46,7 +47,7 @@ func (s *Service) Handle(ctx context.Context, caller Caller, req podapi.Request,
 	default:
 		s.locked(func() { c.refusal = "" })
 		if err = s.use(ctx, c, caller, req, reply); err != nil && ctx.Err() == nil {
-			s.locked(func() { c.refusal = journal.OneLine(err) })
+			s.locked(func() { c.refusal = advice.OneLine(err) })
 		}
 	}
 	return redactError(err)

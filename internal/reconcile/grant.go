@@ -7,11 +7,11 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
 	"github.com/gpuhotplug/gpuhotplug/internal/cri"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
-	"github.com/gpuhotplug/gpuhotplug/internal/observe/journal"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -196,7 +196,7 @@ func (r *Reconciler) restoreFailed(ref container.Ref, attached ledger.Attachment
 		return requeueAfter(WaitPoll)
 	}
 	if !errors.Is(cause, errChanged) && r.setWaiting(attached, api.StateGranting) {
-		r.deps.Events.Warning(attached[0].Target, "GPURepairFailed", "the container cannot be given %v again: %s", attached, journal.OneLine(cause))
+		r.deps.Events.Warning(attached[0].Target, "GPURepairFailed", "the container cannot be given %v again: %s", attached, advice.OneLine(cause))
 	}
 	return Result{}
 }

@@ -7,10 +7,9 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
-	"github.com/gpuhotplug/gpuhotplug/internal/observe/journal"
-	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -58,7 +57,7 @@ func (r *Reconciler) deleteSlaves(ctx context.Context, names []string) (forQueue
 	if names = subtract(names, forQueue); len(names) == 0 {
 		return forQueue, nil, nil
 	}
-	async.ReportProgress(ctx, "waiting for "+reserve.CountOf(len(names), "slave pod")+" to go")
+	async.ReportProgress(ctx, "waiting for "+advice.CountOf(len(names), "slave pod")+" to go")
 	released, err := r.deps.Slaves.Release(ctx, names)
 	return forQueue, subtract(names, released), err
 }
@@ -106,10 +105,10 @@ func (r *Reconciler) cleanUp(ctx context.Context, t target.Target) error {
 		err = errors.Join(err, r.deps.Devices.UnmountDriverProc(ref))
 	}
 	if err != nil {
-		r.addCleanupWarning(t, api.WarnNodeLeft, "a mount may stay in %v until it restarts, and gives no access: %s", t, journal.OneLine(err))
+		r.addCleanupWarning(t, api.WarnNodeLeft, "a mount may stay in %v until it restarts, and gives no access: %s", t, advice.OneLine(err))
 	}
 	if err := filesRemoved(); err != nil {
-		r.addCleanupWarning(t, api.WarnFilesLeft, "the driver's files stay in %v until it restarts: %s", t, journal.OneLine(err))
+		r.addCleanupWarning(t, api.WarnFilesLeft, "the driver's files stay in %v until it restarts: %s", t, advice.OneLine(err))
 	}
 	if grant, _ := r.deps.Ledger.View().GrantTo(t); last && len(grant.Devices) == 0 {
 		r.deps.Ledger.Update(func(s *ledger.State) { s.ForgetGrant(t) })

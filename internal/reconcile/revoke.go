@@ -8,11 +8,11 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/container"
 	"github.com/gpuhotplug/gpuhotplug/internal/expiry"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
-	"github.com/gpuhotplug/gpuhotplug/internal/observe/journal"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
@@ -59,7 +59,7 @@ func (r *Reconciler) deny(unwanted ledger.Grant) error {
 	}
 	// The container controls its /dev, so a failure here must not keep the GPU reserved.
 	if err := r.deps.Devices.RemoveFiles(ref, unwanted.Files()); err != nil {
-		r.addCleanupWarning(t, api.WarnNodeLeft, "a device file stays in %v, where it opens nothing: %s", t, journal.OneLine(err))
+		r.addCleanupWarning(t, api.WarnNodeLeft, "a device file stays in %v, where it opens nothing: %s", t, advice.OneLine(err))
 	}
 	r.deps.Ledger.Update(func(s *ledger.State) {
 		if grant, known := s.GrantTo(t); known {

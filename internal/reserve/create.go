@@ -90,7 +90,7 @@ func joinDistinct(errs []error) error {
 
 // CreatePlaceholder creates a slave pod for a spec without a target. It does not wait for the scheduler.
 func (p *Pool) CreatePlaceholder(ctx context.Context, spec Spec) (string, error) {
-	inputs, err := p.prepare(ctx)
+	inputs, err := p.fetchInputs(ctx)
 	if err != nil {
 		return "", err
 	}
@@ -103,7 +103,7 @@ func (p *Pool) CreatePlaceholder(ctx context.Context, spec Spec) (string, error)
 
 // DryRun makes every check that comes before a slave pod reaches the scheduler. It creates nothing.
 func (p *Pool) DryRun(ctx context.Context, spec Spec, gpus int) error {
-	inputs, err := p.prepare(ctx)
+	inputs, err := p.fetchInputs(ctx)
 	if err != nil {
 		return err
 	}

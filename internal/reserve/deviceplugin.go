@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
 )
@@ -22,7 +23,7 @@ func (d DevicePlugin) Reserve(ctx context.Context, req Request) (Result, error) 
 			break
 		}
 		pods, size := podsFor(req, len(unmet))
-		async.ReportProgress(ctx, "waiting for the scheduler and the kubelet to admit "+CountOf(pods, "slave pod"))
+		async.ReportProgress(ctx, "waiting for the scheduler and the kubelet to admit "+advice.CountOf(pods, "slave pod"))
 		created, err := d.Slaves.CreateSlaves(ctx, req.Spec, pods, size)
 		for _, r := range created {
 			result.Slaves = append(result.Slaves, r.Slave)

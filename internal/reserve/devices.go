@@ -30,11 +30,7 @@ func (p *Pool) Allocatable(ctx context.Context) ([]Device, error) {
 	}
 	published, err := p.dra.Devices(ctx)
 	for _, d := range published {
-		resource := Resource
-		if d.Profile != "" {
-			resource = migPrefix + strings.ReplaceAll(d.Profile, "+", ".") // as the device plugin names it, so that one setting suits both
-		}
-		devices = append(devices, Device{Resource: resource, ID: d.UUID})
+		devices = append(devices, Device{Resource: d.Resource, ID: d.UUID})
 	}
 	return sortDevices(devices), err
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 )
 
@@ -21,7 +22,7 @@ type Selection struct {
 func (d DRA) Reserve(ctx context.Context, req Request) (Result, error) {
 	result := Result{Devices: make([]ReservedDevice, len(req.Wants))}
 	if selections := selectionsFor(req); len(selections) > 0 {
-		async.ReportProgress(ctx, "waiting for the scheduler and the DRA driver to prepare "+CountOf(len(selections), "claim"))
+		async.ReportProgress(ctx, "waiting for the scheduler and the DRA driver to prepare "+advice.CountOf(len(selections), "claim"))
 		created, err := d.Slaves.CreateClaimingSlaves(ctx, req.Spec, selections)
 		for _, r := range created {
 			if result.Slaves = append(result.Slaves, r.Slave); err == nil {

@@ -2,7 +2,6 @@ package reserve
 
 import (
 	"context"
-	"fmt"
 	"slices"
 )
 
@@ -76,12 +75,4 @@ func assign(req Request, devices []ReservedDevice, r Reservation) []ReservedDevi
 		next[unmet[0]] = ReservedDevice{Slave: r.Slave, ID: id}
 	}
 	return next
-}
-
-// CountOf returns a number with its noun, such as "1 GPU" or "2 slave pods".
-func CountOf(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprint(n, " ", noun)
 }

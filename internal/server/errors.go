@@ -6,7 +6,7 @@ import (
 	"github.com/sourcegraph/jsonrpc2"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
-	"github.com/gpuhotplug/gpuhotplug/internal/observe/journal"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 )
 
 // errorData is the data member of every error.
@@ -17,7 +17,7 @@ type errorData struct {
 
 func rpcError(err error) *jsonrpc2.Error {
 	described := api.AsError(err)
-	out := &jsonrpc2.Error{Code: codeOf(described.Kind), Message: truncate(journal.OneLine(err))}
+	out := &jsonrpc2.Error{Code: codeOf(described.Kind), Message: truncate(advice.OneLine(err))}
 	out.SetError(errorData{Kind: described.Kind, Processes: described.Processes})
 	return out
 }

@@ -59,4 +59,5 @@ func podsWithClaimsAreNeverBlamed(s *scene) {
 	s.prependRule(s.cgroupOf(first, "devices"), 195, int32(resident.Minor))
 	s.awaitFinding("access", api.CheckWarn, first.Target(), resident.UUID)
 	s.detach(c)
+	s.DiscardPod(initialising.Namespace, initialising.Name)
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 )
 
 // Audit logs a request to change something. log must already have the attributes that identify the caller and the request.
@@ -15,7 +16,7 @@ func Audit(log *slog.Logger, method string, result api.Result, err error, took t
 
 func outcome(result api.Result, err error) slog.Attr {
 	if err != nil {
-		return slog.Group("", "outcome", string(api.AsError(err).Kind), "error", OneLine(err))
+		return slog.Group("", "outcome", string(api.AsError(err).Kind), "error", advice.OneLine(err))
 	}
 	var gpus, pods []string
 	for _, a := range result.Attachments {

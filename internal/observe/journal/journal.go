@@ -9,6 +9,8 @@ import (
 	"regexp"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 )
 
 // NewLogger returns a logger that writes a line of key=value pairs for each record.
@@ -23,7 +25,7 @@ func NewLogger(out *os.File, level slog.Leveler) *slog.Logger {
 
 func flattenErrors(_ []string, attr slog.Attr) slog.Attr {
 	if err, ok := attr.Value.Any().(error); ok {
-		return slog.String(attr.Key, OneLine(err))
+		return slog.String(attr.Key, advice.OneLine(err))
 	}
 	return attr
 }

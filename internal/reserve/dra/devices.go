@@ -1,7 +1,6 @@
 package dra
 
 import (
-	"cmp"
 	"context"
 	"maps"
 	"net/url"
@@ -13,29 +12,23 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
+	"github.com/gpuhotplug/gpuhotplug/internal/resourceslice"
 )
-
-// Device is a whole GPU or a static MIG device that the driver publishes.
-type Device struct {
-	UUID string
-	// Profile is that of a MIG device, such as "1g.10gb". It is empty for a whole GPU.
-	Profile string
-}
 
 // Devices returns the devices that the scheduler can allocate on this node, whether or not they are allocated.
 // It fails if there are none, and if the driver lets several claims share a GPU. It works without [Node.Run].
-func (n *Node) Devices(ctx context.Context) ([]Device, error) {
+func (n *Node) Devices(ctx context.Context) ([]resourceslice.Device, error) {
 	published, err := n.published(ctx)
 	if err != nil {
 		return nil, err
 	}
-	var devices []Device
+	var devices []resourceslice.Device
 	for _, d := range published {
 		if err := refuseSharing(d); err != nil {
 			return nil, err
 		}
-		if !isTainted(d) {
-			devices = append(devices, Device{UUID: attribute(d, "uuid"), Profile: attribute(d, "profile")})
+		if !d.Tainted {
+			devices = append(devices, d)
 		}
 	}
 	if len(devices) == 0 {
@@ -45,35 +38,21 @@ func (n *Node) Devices(ctx context.Context) ([]Device, error) {
 }
 
 // refuseSharing fails for a device that overlaps with others. The kubelet's allocations would not say who may use which part of a GPU.
-func refuseSharing(d resourcev1.Device) error {
+func refuseSharing(d resourceslice.Device) error {
 	refuse := func(mode, advice string) error {
 		return api.Errorf(api.ErrUnsupported, "NVIDIA's DRA driver offers %.80q %s: %s", d.Name, mode, advice)
 	}
-	switch kind := attribute(d, "type"); {
-	case kind == "vfio":
+	switch {
+	case d.Sharing == resourceslice.Passthrough:
 		return refuse("for passthrough, so a virtual machine can take a GPU that looks free", "turn off its feature gate PassthroughSupport")
-	case d.AllowMultipleAllocations != nil && *d.AllowMultipleAllocations:
+	case d.Sharing == resourceslice.MultipleAllocations:
 		return refuse("to several claims at once, so a reservation would keep no other pod out", "configure it to give each device to one claim")
-	case len(d.ConsumesCounters) > 0 || kind == "mig" && attribute(d, "uuid") == "":
+	case d.Sharing == resourceslice.DynamicMIG:
 		return refuse("for dynamic MIG, where devices overlap and exist only while they are prepared", "turn off its feature gate DynamicMIG, and create the MIG devices beforehand")
-	case kind != "gpu" && kind != "mig" || attribute(d, "uuid") == "":
+	case d.Resource == "" || d.UUID == "":
 		return refuse("as an unknown kind of device", "use a driver that offers whole GPUs or static MIG devices")
 	}
 	return nil
-}
-
-// isTainted reports whether the scheduler keeps a claim without tolerations off the device. The driver taints an unhealthy GPU.
-func isTainted(d resourcev1.Device) bool {
-	return slices.ContainsFunc(d.Taints, func(t resourcev1.DeviceTaint) bool {
-		return t.Effect == resourcev1.DeviceTaintEffectNoSchedule || t.Effect == resourcev1.DeviceTaintEffectNoExecute
-	})
-}
-
-func attribute(d resourcev1.Device, name resourcev1.QualifiedName) string {
-	if value := d.Attributes[name].StringValue; value != nil {
-		return *value
-	}
-	return ""
 }
 
 // UUID returns the UUID of a device that the kubelet lists by name, or "" for a dynamic MIG device, which has none.
@@ -93,10 +72,10 @@ func (n *Node) UUID(ctx context.Context, name string) (string, error) {
 }
 
 // published returns the devices in the node's ResourceSlices. It lists them if the watch does not have them.
-func (n *Node) published(ctx context.Context) ([]resourcev1.Device, error) {
+func (n *Node) published(ctx context.Context) ([]resourceslice.Device, error) {
 	n.startWatching()
 	if list, synced := n.slices.read(); synced {
-		return currentDevices(list), nil
+		return resourceslice.Devices(list), nil
 	}
 	client, node, err := n.cluster.Connect(ctx)
 	if err != nil {
@@ -107,20 +86,7 @@ func (n *Node) published(ctx context.Context) ([]resourcev1.Device, error) {
 		return nil, explain("list the node's ResourceSlices", err)
 	}
 	n.slices.write(func() { n.slices.remember(list.Items) })
-	return currentDevices(list.Items), nil
-}
-
-// currentDevices returns the devices by name. While a driver replaces its slices, only the newest generation counts.
-func currentDevices(list []resourcev1.ResourceSlice) (devices []resourcev1.Device) {
-	for _, slice := range list {
-		if !slices.ContainsFunc(list, func(other resourcev1.ResourceSlice) bool {
-			return other.Spec.Pool.Name == slice.Spec.Pool.Name && other.Spec.Pool.Generation > slice.Spec.Pool.Generation
-		}) {
-			devices = append(devices, slice.Spec.Devices...)
-		}
-	}
-	slices.SortFunc(devices, func(a, b resourcev1.Device) int { return cmp.Compare(a.Name, b.Name) })
-	return devices
+	return resourceslice.Devices(list.Items), nil
 }
 
 func selectSlices(node string) url.Values {
@@ -174,8 +140,8 @@ func (c *sliceCache) remember(list []resourcev1.ResourceSlice) {
 	if c.uuids == nil {
 		c.uuids = map[string]string{}
 	}
-	for _, d := range currentDevices(list) {
-		c.uuids[d.Name] = attribute(d, "uuid")
+	for _, d := range resourceslice.Devices(list) {
+		c.uuids[d.Name] = d.UUID
 	}
 }
 

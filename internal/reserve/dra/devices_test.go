@@ -26,7 +26,7 @@ func TestWhichDevicesAreOffered(t *testing.T) {
 		want   string
 	}{
 		"several slices":    {[]resourcev1.ResourceSlice{slice("p", 1, gpu("1")), slice("p", 1, exclusive)}, "GPU-0 GPU-1"},
-		"a MIG device":      {[]resourcev1.ResourceSlice{slice("p", 1, published("m", "type", "mig", "uuid", "MIG-0", "profile", "1g.10gb"))}, "MIG-0 1g.10gb"},
+		"a MIG device":      {[]resourcev1.ResourceSlice{slice("p", 1, published("m", "type", "mig", "uuid", "MIG-0", "profile", "1g.10gb"))}, "MIG-0 nvidia.com/mig-1g.10gb"},
 		"an old generation": {[]resourcev1.ResourceSlice{slice("p", 1, gpu("0"), gpu("1")), slice("p", 2, gpu("1")), slice("p", 1, published("v", "type", "vfio"))}, "GPU-1"},
 		"two pools":         {[]resourcev1.ResourceSlice{slice("p", 1, gpu("0")), slice("q", 5, gpu("1"))}, "GPU-0 GPU-1"},
 		"taints": {[]resourcev1.ResourceSlice{slice("p", 1,
@@ -40,7 +40,7 @@ func TestWhichDevicesAreOffered(t *testing.T) {
 		devices, err := node.Devices(t.Context())
 		var got []string
 		for _, d := range devices {
-			got = append(got, strings.TrimSpace(d.UUID+" "+d.Profile))
+			got = append(got, strings.TrimSuffix(d.UUID+" "+d.Resource, " nvidia.com/gpu"))
 		}
 		if strings.Join(got, " ") != tc.want || errors.Is(err, api.ErrUnavailable) != (tc.want == "") {
 			t.Errorf("%s: got %q, %v, want %q", name, got, err, tc.want)
@@ -101,7 +101,7 @@ func TestTheWatchAnswersForTheAPIServerUnlessItIsBroken(t *testing.T) {
 	server.publish(slice("p", 3, gpu("7")))
 	want := func(uuid string) {
 		t.Helper()
-		if got, err := node.Devices(t.Context()); err != nil || !slices.Equal(got, []Device{{UUID: uuid}}) {
+		if got, err := node.Devices(t.Context()); err != nil || len(got) != 1 || got[0].UUID != uuid {
 			t.Errorf("got %v, %v, want %s", got, err, uuid)
 		}
 	}

@@ -1,4 +1,4 @@
-package journal
+package advice
 
 import (
 	"slices"

@@ -10,6 +10,7 @@ import (
 	resourcev1 "k8s.io/api/resource/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/ondemand/podapi"
@@ -44,8 +45,8 @@ type finding struct {
 	Advice  string `json:"advice,omitempty"`
 }
 
-func found(code, advice, format string, args ...any) []finding {
-	return []finding{{Code: code, Message: fmt.Sprintf(format, args...), Advice: advice}}
+func found(code, remedy, format string, args ...any) []finding {
+	return []finding{{Code: code, Message: fmt.Sprintf(format, args...), Advice: remedy}}
 }
 
 // diagnose returns at least one finding.
@@ -141,8 +142,8 @@ func (f facts) notRunning(asked annotation.Request) []finding {
 
 func (f facts) mistakes(refusal string) (findings []finding) {
 	if hint := annotation.Hint(f.pod); hint != "" && f.pod.Namespace != kube.SlaveNamespace {
-		problem, advice, _ := strings.Cut(hint, "no effect: ")
-		findings = found("mistyped", advice, "On this pod, %sno effect.", problem)
+		problem, remedy, _ := strings.Cut(hint, "no effect: ")
+		findings = found("mistyped", remedy, "On this pod, %sno effect.", problem)
 	}
 	if refusal != "" {
 		findings = append(findings, found("refused", "correct the annotation, or "+f.attachAdvice(), "The pod's annotations are refused: %s", refusal)...)
@@ -157,23 +158,23 @@ func (f facts) objects() (findings []finding) {
 		if slices.ContainsFunc(f.attachments[:i], same) {
 			continue
 		}
-		gpus, why := countOf(int64(f.count(same))), strings.TrimSuffix(": "+a.Message, ": ")
-		var code, advice, text string
+		gpus, why := advice.CountOf(f.count(same), "GPU"), strings.TrimSuffix(": "+a.Message, ": ")
+		var code, remedy, text string
 		switch a.State {
 		case api.StateAttached:
-			code, advice, text = "attached", "if a program sees no GPU, restart it: CUDA looks for GPUs only once in a process", "has "+gpus+"."
+			code, remedy, text = "attached", "if a program sees no GPU, restart it: CUDA looks for GPUs only once in a process", "has "+gpus+"."
 		case gpuattachment.StateWaiting:
-			code, advice, text = "waiting", "keep waiting, or look for a node with free GPUs with `kubectl gpu nodes`", "is waiting for "+gpus+why
+			code, remedy, text = "waiting", "keep waiting, or look for a node with free GPUs with `kubectl gpu nodes`", "is waiting for "+gpus+why
 		case api.StateWaitingForGPU:
-			code, advice, text = "reservation-lost", "wait: the node is reserving it again", "has lost the reservation of "+gpus+why
+			code, remedy, text = "reservation-lost", "wait: the node is reserving it again", "has lost the reservation of "+gpus+why
 		case api.StateWaitingForContainer:
-			code, advice, text = "not-running", "wait for the container to restart", "gets "+gpus+" back once it runs again."
+			code, remedy, text = "not-running", "wait for the container to restart", "gets "+gpus+" back once it runs again."
 		case api.StateRevoking, api.StateReleasing:
-			code, advice, text = "revoking", "stop any process that holds it, and "+f.attachAdvice()+" if you need another", "is losing "+gpus+why
+			code, remedy, text = "revoking", "stop any process that holds it, and "+f.attachAdvice()+" if you need another", "is losing "+gpus+why
 		default:
-			code, advice, text = "attaching", "wait a moment", "is getting "+gpus+why
+			code, remedy, text = "attaching", "wait a moment", "is getting "+gpus+why
 		}
-		findings = append(findings, found(code, advice, "Container %s %s", a.Container, text)...)
+		findings = append(findings, found(code, remedy, "Container %s %s", a.Container, text)...)
 	}
 	return findings
 }
@@ -182,12 +183,12 @@ func (f facts) ordinaryGPUs() (findings []finding) {
 	for _, c := range f.containers() {
 		for _, resource := range gpusIn(c.Resources.Limits) {
 			findings = append(findings, found("in-spec", "", "The spec of container %s requests %s as %s, which Kubernetes allocates when the pod starts.",
-				c.Name, countOf(amount(c.Resources.Limits, resource)), resource)...)
+				c.Name, advice.CountOf(amount(c.Resources.Limits, resource), "GPU"), resource)...)
 		}
 		for _, used := range c.Resources.Claims {
 			if gpus := claimedGPUs(f.claims[used.Name], used.Request); gpus > 0 {
 				findings = append(findings, found("in-spec", "", "The spec of container %s uses ResourceClaim %s, which gives it %s.",
-					c.Name, f.claims[used.Name].Name, countOf(gpus))...)
+					c.Name, f.claims[used.Name].Name, advice.CountOf(gpus, "GPU"))...)
 			}
 		}
 	}
@@ -232,7 +233,7 @@ func (f facts) fullQuotas(needed, waits int) (findings []finding) {
 		} else if used+int64(needed) > hard {
 			findings = append(findings, found("quota",
 				fmt.Sprintf("detach a GPU that `kubectl gpu list -n %s` shows, wait for room with --wait, or ask an administrator to raise the quota", f.pod.Namespace),
-				"Quota %s has no room for %s: namespace %s uses %d of %d.", quota.Name, countOf(int64(needed)), f.pod.Namespace, used, hard)...)
+				"Quota %s has no room for %s: namespace %s uses %d of %d.", quota.Name, advice.CountOf(needed, "GPU"), f.pod.Namespace, used, hard)...)
 		}
 	}
 	return findings
@@ -255,12 +256,12 @@ func (f facts) nodeProblems() []finding {
 }
 
 func (f facts) unanswered(asked annotation.Request, has int) []finding {
-	advice := f.attachAdvice() + ", which asks again and shows the node's answer"
+	remedy := f.attachAdvice() + ", which asks again and shows the node's answer"
 	if !f.hasEvents || !f.hasObjects {
-		return found("unknown", advice, "The pod asks for %s, and what could be read does not say what became of that.", countOf(int64(asked.Count.Value)))
+		return found("unknown", remedy, "The pod asks for %s, and what could be read does not say what became of that.", advice.CountOf(asked.Count.Value, "GPU"))
 	}
-	return found("no-answer", advice, "The pod asks for %s and has %d, and no Event says why. Either self-service is off on node %s or gpuhotplugd does not run there, "+
-		"or the request ended so long ago that its Events have expired.", countOf(int64(asked.Count.Value)), has, f.pod.Spec.NodeName)
+	return found("no-answer", remedy, "The pod asks for %s and has %d, and no Event says why. Either self-service is off on node %s or gpuhotplugd does not run there, "+
+		"or the request ended so long ago that its Events have expired.", advice.CountOf(asked.Count.Value, "GPU"), has, f.pod.Spec.NodeName)
 }
 
 func (f facts) onDemand() []finding {
@@ -271,11 +272,4 @@ func (f facts) onDemand() []finding {
 		}
 	}
 	return nil
-}
-
-func countOf(gpus int64) string {
-	if gpus == 1 {
-		return "1 GPU"
-	}
-	return fmt.Sprintf("%d GPUs", gpus)
 }

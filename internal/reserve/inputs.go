@@ -22,14 +22,14 @@ type podInputs struct {
 // recent prefetch, so its view of the Node is never older than the request that it serves.
 func (p *Pool) Prefetch(ctx context.Context) {
 	// Another request may use the result, so the fetch must not end with this one.
-	p.prefetch.Start("", func() (podInputs, error) { return p.prepare(context.WithoutCancel(ctx)) })
+	p.prefetch.Start("", func() (podInputs, error) { return p.fetchInputs(context.WithoutCancel(ctx)) })
 }
 
 // takePrefetched returns the result of the latest Prefetch if it is fresh, and otherwise fetches again.
 func (p *Pool) takePrefetched(ctx context.Context) (podInputs, error) {
 	// A prefetch does not end with ctx, so it is awaited in the background.
 	inputs, err := async.Call(ctx, func() (podInputs, error) {
-		return p.prefetch.Take("", func() (podInputs, error) { return p.prepare(ctx) })
+		return p.prefetch.Take("", func() (podInputs, error) { return p.fetchInputs(ctx) })
 	})
 	if err != nil && ctx.Err() != nil {
 		err = api.Errorf(api.ErrUnavailable, "the API server or the container runtime did not answer in time (%w): retry", ctx.Err())
@@ -37,8 +37,8 @@ func (p *Pool) takePrefetched(ctx context.Context) (podInputs, error) {
 	return inputs, err
 }
 
-// prepare fetches the inputs of a slave pod, and fails if the node must not get one.
-func (p *Pool) prepare(ctx context.Context) (inputs podInputs, err error) {
+// fetchInputs fetches the inputs of a slave pod, and fails if the node must not get one.
+func (p *Pool) fetchInputs(ctx context.Context) (inputs podInputs, err error) {
 	inputs.options = p.options()
 	var imageErr error
 	var fetching sync.WaitGroup
