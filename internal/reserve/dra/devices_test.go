@@ -3,7 +3,6 @@ package dra
 import (
 	"errors"
 	"net/http"
-	"slices"
 	"strings"
 	"testing"
 
