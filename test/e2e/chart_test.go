@@ -25,7 +25,7 @@ func TestChart(t *testing.T) {
 	s := &scene{T: t, Node: first, stage: &stage{node: first}}
 	s.installChartAsDocumented()
 
-	second := &scene{T: t, Node: first.Join(t), stage: s.stage}
+	second := &scene{T: t, Node: first.JoinWith(t, testnode.DRA), stage: s.stage}
 	second.PrepareForChart()
 	users := []*chartUser{s.newChartUser(), second.newChartUser()}
 	for _, step := range []func(s *scene, first, second *chartUser){

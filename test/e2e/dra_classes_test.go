@@ -143,7 +143,7 @@ func nothingIsPreemptedForAClaim(s *scene) {
 	rival := s.pendingRival()
 	answer := s.background("attach", c.Target(), count(2), "--wait=10m")
 	s.awaitPlaceholders(2)
-	s.awaitPods(testnode.SlaveNamespace, "lack GPUs", 2, func(pod corev1.Pod) bool { return lacksGPUs(pod.Status) })
+	outlastSchedulerBackoff()
 	if !s.Alive(batch.PID) {
 		s.Error("the batch pod was preempted, so the manual is out of date")
 	}
