@@ -2,6 +2,7 @@ package cri
 
 import (
 	"context"
+	"errors"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -25,4 +26,16 @@ func (r *Runtime) Containers(ctx context.Context) (map[string]target.Target, err
 		}
 	}
 	return running, nil
+}
+
+// KillPod kills the running containers of a pod.
+func (r *Runtime) KillPod(ctx context.Context, namespace, pod string) error {
+	running, err := r.Containers(ctx)
+	for id, t := range running {
+		if t.Namespace == namespace && t.Pod == pod {
+			_, stopErr := r.service.StopContainer(ctx, &runtimeapi.StopContainerRequest{ContainerId: id})
+			err = errors.Join(err, stopErr)
+		}
+	}
+	return err
 }

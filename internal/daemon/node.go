@@ -159,6 +159,7 @@ func newNode(env environment, observers *observers) (*node, error) {
 func slavePodOptions(settings config.SlavePod, runtime *cri.Runtime) reserve.Options {
 	options := reserve.Options{Image: runtime.SandboxImage, CPU: settings.CPU, Memory: settings.Memory, SchedulerName: settings.SchedulerName, DeviceClass: settings.DeviceClass}
 	options.Settings = fmt.Sprintf("cpu=%v memory=%v scheduler_name=%s image=%s", &settings.CPU, &settings.Memory, settings.SchedulerName, settings.Image)
+	options.KillPod = runtime.KillPod
 	if settings.Image != "" {
 		options.Image = func(context.Context) (string, error) { return settings.Image, nil }
 	}

@@ -28,3 +28,6 @@ func DRAPermissions() []Permission {
 		Permission{Verb: "watch", Group: DRAGroup, Resource: "resourceslices"},
 	)
 }
+
+// PreStopCommand is the preStop hook of a slave pod with a claim. It runs the sandbox image's only program once more, which never exits.
+const PreStopCommand = "/proc/1/exe"

@@ -104,6 +104,9 @@ func useClaim(pod *corev1.Pod, spec Spec, gpus int, node, class string) {
 	resources := &pod.Spec.Containers[0].Resources
 	resources.Claims = []corev1.ResourceClaim{{Name: kube.SlaveClaim}}
 	delete(resources.Limits, spec.resource())
+	// The kubelet keeps a claim prepared until the preStop hook has ended, and never cuts a sleep short.
+	// A command ends with its container, so the daemon can free the GPUs of an evicted pod early.
+	pod.Spec.Containers[0].Lifecycle.PreStop = &corev1.LifecycleHandler{Exec: &corev1.ExecAction{Command: []string{kube.PreStopCommand}}}
 }
 
 func metadata(spec Spec, node *corev1.Node, options Options) metav1.ObjectMeta {

@@ -24,6 +24,8 @@ const slavesPath = "/api/v1/namespaces/" + kube.SlaveNamespace + "/pods"
 type Options struct {
 	// Image returns the image that a slave pod runs.
 	Image func(context.Context) (string, error)
+	// KillPod kills a pod's containers through the runtime. Only a node with DRA needs it.
+	KillPod func(ctx context.Context, namespace, pod string) error
 	// CPU and Memory are both its requests and its limits.
 	CPU, Memory resource.Quantity
 	// SchedulerName is the scheduler that places it.

@@ -3,6 +3,7 @@ package reserve
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -70,6 +71,12 @@ func (p *Pool) release(ctx context.Context, client *kube.Client, name string, li
 		}
 	}
 	if slave.DeviceClass != "" {
+		// An evicted pod is already in its preStop hook, and the kubelet applies the shorter grace period only after that.
+		if !slave.Evicted.IsZero() {
+			if err := p.options().KillPod(ctx, kube.SlaveNamespace, name); err != nil {
+				return fmt.Errorf("stop evicted slave pod %s: %w", name, err)
+			}
+		}
 		if err := p.awaitDeallocated(ctx, name); err != nil {
 			return err
 		}

@@ -48,6 +48,7 @@ func slavePodRules() []admissionv1.Validation {
 		rule("variables.container.?env.orValue([]).all(e, !e.?valueFrom.?secretKeyRef.hasValue()) || "+notSent("sentContainer", "env"),
 			"a slave pod reads no Secret"),
 		ownClaimRule(),
+		preStopRule(),
 	}
 	for _, field := range []string{
 		"initContainers", "volumes", "imagePullSecrets", "hostNetwork", "hostPID", "hostIPC",
@@ -57,12 +58,19 @@ func slavePodRules() []admissionv1.Validation {
 	}
 	for _, field := range []string{
 		"command", "args", "envFrom", "ports", "livenessProbe", "readinessProbe", "startupProbe",
-		"lifecycle.postStart", "lifecycle.preStop.exec", "lifecycle.preStop.httpGet",
+		"lifecycle.postStart", "lifecycle.preStop.httpGet",
 		"securityContext.privileged", "securityContext.capabilities.add",
 	} {
 		rules = append(rules, forbidField("variables.container", "sentContainer", field))
 	}
 	return rules
+}
+
+// preStopRule allows one command as a preStop hook. That command runs the program which the container runs anyway.
+func preStopRule() admissionv1.Validation {
+	forbid := forbidField("variables.container", "sentContainer", "lifecycle.preStop.exec")
+	return rule(fmt.Sprintf("variables.container.?lifecycle.?preStop.?exec.?command.orValue([]) == ['%s'] || %s", kube.PreStopCommand, forbid.Expression),
+		forbid.Message+" other than "+kube.PreStopCommand)
 }
 
 // forbidField forbids a field of value, unless a webhook has added the field.

@@ -445,6 +445,11 @@ spec:
       + '"}')].hasValue())))
     message: a slave pod uses only its own ResourceClaim, and no template
     reason: Forbidden
+  - expression: request.operation != 'CREATE' || (variables.container.?lifecycle.?preStop.?exec.?command.orValue([])
+      == ['/proc/1/exe'] || !variables.container.?lifecycle.?preStop.?exec.hasValue()
+      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:lifecycle'][?'f:preStop'][?'f:exec'].hasValue()))
+    message: a slave pod has no lifecycle.preStop.exec other than /proc/1/exe
+    reason: Forbidden
   - expression: request.operation != 'CREATE' || (!object.spec.?initContainers.hasValue()
       || variables.tracked && !variables.sentSpec.exists(s, s[?'f:initContainers'].hasValue()))
     message: a slave pod has no initContainers
@@ -504,10 +509,6 @@ spec:
   - expression: request.operation != 'CREATE' || (!variables.container.?lifecycle.?postStart.hasValue()
       || variables.tracked && !variables.sentContainer.exists(s, s[?'f:lifecycle'][?'f:postStart'].hasValue()))
     message: a slave pod has no lifecycle.postStart
-    reason: Forbidden
-  - expression: request.operation != 'CREATE' || (!variables.container.?lifecycle.?preStop.?exec.hasValue()
-      || variables.tracked && !variables.sentContainer.exists(s, s[?'f:lifecycle'][?'f:preStop'][?'f:exec'].hasValue()))
-    message: a slave pod has no lifecycle.preStop.exec
     reason: Forbidden
   - expression: request.operation != 'CREATE' || (!variables.container.?lifecycle.?preStop.?httpGet.hasValue()
       || variables.tracked && !variables.sentContainer.exists(s, s[?'f:lifecycle'][?'f:preStop'][?'f:httpGet'].hasValue()))
