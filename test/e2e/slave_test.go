@@ -98,7 +98,7 @@ func holdersAreKilledOnceAnotherPodHasTheGPU(s *scene) {
 	h := s.hold(c, "cling", device(a))
 	pending := s.pendingRival()
 	start := s.stop(testnode.Daemon)
-	s.ForceDeletePod(testnode.SlaveNamespace, a.SlavePod)
+	s.DiscardPod(testnode.SlaveNamespace, a.SlavePod)
 	competitor := s.AwaitPod(pending)
 	competitorHolder := s.hold(competitor, "hold", device(a))
 
