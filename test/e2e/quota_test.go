@@ -115,7 +115,7 @@ func objectsShowWhoHasAndWaitsForWhat(s *scene) {
 			s.Errorf("the object's metadata is %+v", o.ObjectMeta)
 		}
 	}
-	s.wantText(s.Sh(s.block("docs/quotas.md", "# See every GPU, and cap each team")),
+	s.wantText(s.Sh(s.block("docs/quotas.md", "# Quotas")),
 		c.Pod, rival.Pod, s.Node.Name, a.GPU.UUID, "attached", "waiting", "socket", a.ExpiresAt.Format("2006-01-02T15:04:05Z"))
 	var table string
 	s.Await("a tenant can read its own objects", func() error {
