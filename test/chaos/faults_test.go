@@ -85,7 +85,12 @@ func (r *run) restart(unit string) {
 func (r *run) restartKubelet() {
 	r.checker.setExempt(devices())
 	defer r.checker.setExempt(nil)
-	r.restart("kubelet")
+	r.node.Exec("systemctl", "restart", "kubelet")
+	if r.node.UsesDRA() { // A new kubelet deletes the ResourceSlice, and a running driver can take over a minute to publish again.
+		r.letOperatorsRun()
+		r.node.Exec("systemctl", "restart", testnode.DRADriverUnit)
+	}
+	r.node.AwaitReady()
 	r.letOperatorsRun()
 	r.awaitReserved()
 }
