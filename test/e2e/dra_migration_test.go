@@ -59,7 +59,7 @@ func claimWinsAGPUWhileTheDaemonIsDown(s *scene) {
 	s.awaitEvent(c, "GPUTaken", attached[0].GPU.UUID)
 	s.awaitOnly(c)
 	s.wantEnded(h)
-	s.endGracefully(rival)
+	s.DiscardPod(rival.Namespace, rival.Pod)
 }
 
 func bothOfferingGPUsIsRefused(s *scene) {
@@ -92,5 +92,5 @@ func oneInstallServesBothKindsOfNode(s *scene) {
 	other.awaitSound()
 	s.detach(here)
 	other.detach(there)
-	other.endGracefully(there)
+	other.DiscardPod(there.Namespace, there.Pod)
 }

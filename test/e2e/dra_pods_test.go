@@ -59,7 +59,5 @@ func podsWithClaimsAreNeverBlamed(s *scene) {
 	s.prependRule(s.cgroupOf(first, "devices"), 195, int32(resident.Minor))
 	s.awaitFinding("access", api.CheckWarn, first.Target(), resident.UUID)
 	s.detach(c)
-	for _, pod := range []testnode.Container{monitor, first, second, {Namespace: initialising.Namespace, Pod: initialising.Name}} {
-		s.endGracefully(pod)
-	}
+	s.DiscardPod(initialising.Namespace, initialising.Name)
 }

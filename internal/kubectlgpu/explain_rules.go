@@ -7,8 +7,10 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/gpuattachment"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/ondemand/podapi"
@@ -29,6 +31,11 @@ type facts struct {
 	quotas                []corev1.ResourceQuota
 	// node is nil if it cannot be read.
 	node *corev1.Node
+	// devices are the node's DRA devices. They are read only if the device plugin has no healthy GPU there, and hasSlices says that they were.
+	devices   []device
+	hasSlices bool
+	// claims has those of the pod's ResourceClaims that could be read, by the names that its spec gives them.
+	claims map[string]*resourcev1.ResourceClaim
 }
 
 // finding is one thing that explain has to say. Its code is for programs.
@@ -38,8 +45,8 @@ type finding struct {
 	Advice  string `json:"advice,omitempty"`
 }
 
-func found(code, advice, format string, args ...any) []finding {
-	return []finding{{Code: code, Message: fmt.Sprintf(format, args...), Advice: advice}}
+func found(code, remedy, format string, args ...any) []finding {
+	return []finding{{Code: code, Message: fmt.Sprintf(format, args...), Advice: remedy}}
 }
 
 // diagnose returns at least one finding.
@@ -77,6 +84,8 @@ func (f facts) diagnose() []finding {
 		findings = append(findings, f.unanswered(asked, has)...)
 	case missing <= 0 && len(f.onDemand()) > 0:
 		findings = append(findings, f.onDemand()...)
+	case missing <= 0 && len(f.unknownClaims()) > 0:
+		findings = append(findings, f.unknownClaims()...)
 	case missing <= 0 && len(history) == 0:
 		findings = append(findings, found("not-asked", f.attachAdvice(), "The pod does not ask for a GPU.")...)
 	}
@@ -133,8 +142,8 @@ func (f facts) notRunning(asked annotation.Request) []finding {
 
 func (f facts) mistakes(refusal string) (findings []finding) {
 	if hint := annotation.Hint(f.pod); hint != "" && f.pod.Namespace != kube.SlaveNamespace {
-		problem, advice, _ := strings.Cut(hint, "no effect: ")
-		findings = found("mistyped", advice, "On this pod, %sno effect.", problem)
+		problem, remedy, _ := strings.Cut(hint, "no effect: ")
+		findings = found("mistyped", remedy, "On this pod, %sno effect.", problem)
 	}
 	if refusal != "" {
 		findings = append(findings, found("refused", "correct the annotation, or "+f.attachAdvice(), "The pod's annotations are refused: %s", refusal)...)
@@ -149,23 +158,23 @@ func (f facts) objects() (findings []finding) {
 		if slices.ContainsFunc(f.attachments[:i], same) {
 			continue
 		}
-		gpus, why := countOf(int64(f.count(same))), strings.TrimSuffix(": "+a.Message, ": ")
-		var code, advice, text string
+		gpus, why := advice.CountOf(f.count(same), "GPU"), strings.TrimSuffix(": "+a.Message, ": ")
+		var code, remedy, text string
 		switch a.State {
 		case api.StateAttached:
-			code, advice, text = "attached", "if a program sees no GPU, restart it: CUDA looks for GPUs only once in a process", "has "+gpus+"."
+			code, remedy, text = "attached", "if a program sees no GPU, restart it: CUDA looks for GPUs only once in a process", "has "+gpus+"."
 		case gpuattachment.StateWaiting:
-			code, advice, text = "waiting", "keep waiting, or look for a node with free GPUs with `kubectl gpu nodes`", "is waiting for "+gpus+why
+			code, remedy, text = "waiting", "keep waiting, or look for a node with free GPUs with `kubectl gpu nodes`", "is waiting for "+gpus+why
 		case api.StateWaitingForGPU:
-			code, advice, text = "reservation-lost", "wait: the node is reserving it again", "has lost the reservation of "+gpus+why
+			code, remedy, text = "reservation-lost", "wait: the node is reserving it again", "has lost the reservation of "+gpus+why
 		case api.StateWaitingForContainer:
-			code, advice, text = "not-running", "wait for the container to restart", "gets "+gpus+" back once it runs again."
+			code, remedy, text = "not-running", "wait for the container to restart", "gets "+gpus+" back once it runs again."
 		case api.StateRevoking, api.StateReleasing:
-			code, advice, text = "revoking", "stop any process that holds it, and "+f.attachAdvice()+" if you need another", "is losing "+gpus+why
+			code, remedy, text = "revoking", "stop any process that holds it, and "+f.attachAdvice()+" if you need another", "is losing "+gpus+why
 		default:
-			code, advice, text = "attaching", "wait a moment", "is getting "+gpus+why
+			code, remedy, text = "attaching", "wait a moment", "is getting "+gpus+why
 		}
-		findings = append(findings, found(code, advice, "Container %s %s", a.Container, text)...)
+		findings = append(findings, found(code, remedy, "Container %s %s", a.Container, text)...)
 	}
 	return findings
 }
@@ -174,7 +183,39 @@ func (f facts) ordinaryGPUs() (findings []finding) {
 	for _, c := range f.containers() {
 		for _, resource := range gpusIn(c.Resources.Limits) {
 			findings = append(findings, found("in-spec", "", "The spec of container %s requests %s as %s, which Kubernetes allocates when the pod starts.",
-				c.Name, countOf(amount(c.Resources.Limits, resource)), resource)...)
+				c.Name, advice.CountOf(amount(c.Resources.Limits, resource), "GPU"), resource)...)
+		}
+		for _, used := range c.Resources.Claims {
+			if gpus := claimedGPUs(f.claims[used.Name], used.Request); gpus > 0 {
+				findings = append(findings, found("in-spec", "", "The spec of container %s uses ResourceClaim %s, which gives it %s.",
+					c.Name, f.claims[used.Name].Name, advice.CountOf(gpus, "GPU"))...)
+			}
+		}
+	}
+	return findings
+}
+
+// claimedGPUs counts the GPUs of one request of a claim, or of all its requests if request is empty. claim may be nil.
+func claimedGPUs(claim *resourcev1.ResourceClaim, request string) (gpus int64) {
+	if claim == nil {
+		return 0
+	}
+	for _, r := range allocatedGPUs(claim) {
+		if name, _, _ := strings.Cut(r.Request, "/"); request == "" || name == request { // a subrequest follows the slash
+			gpus++
+		}
+	}
+	return gpus
+}
+
+// unknownClaims names the claims that may be for GPUs. Only an allocation tells, because a DeviceClass can have any name.
+func (f facts) unknownClaims() (findings []finding) {
+	for _, c := range f.containers() {
+		for _, used := range c.Resources.Claims {
+			if claim := f.claims[used.Name]; claim == nil || claim.Status.Allocation == nil {
+				findings = append(findings, found("claim", fmt.Sprintf("see `kubectl get resourceclaims -n %s`, or %s", f.pod.Namespace, f.attachAdvice()),
+					"Container %s uses the claim %s, which may be for GPUs, but is not allocated yet or could not be read.", c.Name, used.Name)...)
+			}
 		}
 	}
 	return findings
@@ -192,7 +233,7 @@ func (f facts) fullQuotas(needed, waits int) (findings []finding) {
 		} else if used+int64(needed) > hard {
 			findings = append(findings, found("quota",
 				fmt.Sprintf("detach a GPU that `kubectl gpu list -n %s` shows, wait for room with --wait, or ask an administrator to raise the quota", f.pod.Namespace),
-				"Quota %s has no room for %s: namespace %s uses %d of %d.", quota.Name, countOf(int64(needed)), f.pod.Namespace, used, hard)...)
+				"Quota %s has no room for %s: namespace %s uses %d of %d.", quota.Name, advice.CountOf(needed, "GPU"), f.pod.Namespace, used, hard)...)
 		}
 	}
 	return findings
@@ -201,26 +242,26 @@ func (f facts) fullQuotas(needed, waits int) (findings []finding) {
 func (f facts) nodeProblems() []finding {
 	switch node := f.node; {
 	case node == nil:
-	case len(gpuResources(node)) == 0:
+	case f.hasSlices && len(f.devices) == 0 && !hasSignOfGPUs(node) && len(f.attachments) == 0:
 		return found("no-gpu-node", "recreate the pod on a node that `kubectl gpu nodes` shows, with a nodeSelector",
 			"Node %s has no GPUs, and a pod can get only those of its own node.", node.Name)
 	case !isReady(node):
 		return found("node-not-ready", "ask an administrator, or recreate the pod on another node", "Node %s is not ready.", node.Name)
 	case node.Spec.Unschedulable:
 		return found("cordoned", "wait until it is uncordoned, or recreate the pod on another node", "Node %s is cordoned, so it gives out no GPUs.", node.Name)
-	case len(gpusIn(node.Status.Allocatable)) == 0:
-		return found("no-healthy-gpu", "ask an administrator to check the driver and the device plugin", "Node %s has no healthy GPU.", node.Name)
+	case f.hasSlices && !slices.ContainsFunc(f.devices, func(d device) bool { return !d.tainted }):
+		return found("no-healthy-gpu", "ask an administrator to check the driver, and the device plugin or DRA driver", "Node %s has no healthy GPU.", node.Name)
 	}
 	return nil
 }
 
 func (f facts) unanswered(asked annotation.Request, has int) []finding {
-	advice := f.attachAdvice() + ", which asks again and shows the node's answer"
+	remedy := f.attachAdvice() + ", which asks again and shows the node's answer"
 	if !f.hasEvents || !f.hasObjects {
-		return found("unknown", advice, "The pod asks for %s, and what could be read does not say what became of that.", countOf(int64(asked.Count.Value)))
+		return found("unknown", remedy, "The pod asks for %s, and what could be read does not say what became of that.", advice.CountOf(asked.Count.Value, "GPU"))
 	}
-	return found("no-answer", advice, "The pod asks for %s and has %d, and no Event says why. Either self-service is off on node %s or gpuhotplugd does not run there, "+
-		"or the request ended so long ago that its Events have expired.", countOf(int64(asked.Count.Value)), has, f.pod.Spec.NodeName)
+	return found("no-answer", remedy, "The pod asks for %s and has %d, and no Event says why. Either self-service is off on node %s or gpuhotplugd does not run there, "+
+		"or the request ended so long ago that its Events have expired.", advice.CountOf(asked.Count.Value, "GPU"), has, f.pod.Spec.NodeName)
 }
 
 func (f facts) onDemand() []finding {
@@ -231,11 +272,4 @@ func (f facts) onDemand() []finding {
 		}
 	}
 	return nil
-}
-
-func countOf(gpus int64) string {
-	if gpus == 1 {
-		return "1 GPU"
-	}
-	return fmt.Sprintf("%d GPUs", gpus)
 }
