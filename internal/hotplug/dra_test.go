@@ -26,7 +26,7 @@ func TestOnANodeWithDRA(t *testing.T) {
 		})
 	})
 	runningDRA(t, "a request whose class has no free GPU holds up no other, and is served soon after a detach", func(t *testing.T, s scene) {
-		s.change(func() { s.createPod(pod{name: "job", own: s.gpus[2:3]}) })
+		s.change(func() { s.createPod(pod{name: "job", own: s.gpus[1:3]}) })
 		req := attachTo(s.newPod("picky"), 1, false)
 		req.DeviceClass = evenClass
 		_, err := s.m.Attach(t.Context(), req)
@@ -35,15 +35,29 @@ func TestOnANodeWithDRA(t *testing.T) {
 		req.Wait = *span(time.Hour)
 		picky := inBackground(t, func(ctx context.Context) (api.Result, error) { return s.m.Attach(ctx, req) })
 		s.wait(5 * time.Minute) // its attempts are a minute apart by then
-		s.attach(s.newPod("other"), 1, false)
+		other := s.attach(s.newPod("other"), 1, false)
+		s.done(s.m.Detach(t.Context(), api.DetachRequest{IDs: []string{other[0].ID}}))
 		s.wait(5 * time.Minute)
 		s.expect("it still waits", picky.waits)
 		s.done(s.m.Detach(t.Context(), api.DetachRequest{Namespace: "ml", Pod: "nb"}))
 		s.wait(time.Second)
 		s.expect("it has the detached GPU", func() bool { return picky.served() && picky.result.Attachments[0].GPU.UUID == s.gpu.UUID })
 	})
+	runningDRA(t, "a freed GPU that is not in the first request's class goes to the next", func(t *testing.T, s scene) {
+		s.change(func() {
+			s.createPod(pod{name: "job", own: s.gpus[1:3]})
+			s.createPod(pod{name: "odd", own: s.gpus[3:]})
+		})
+		req := attachTo(s.newPod("picky"), 1, false)
+		req.DeviceClass, req.Wait = evenClass, *span(time.Hour)
+		picky := inBackground(t, func(ctx context.Context) (api.Result, error) { return s.m.Attach(ctx, req) })
+		next := s.queueUp(t, "next", 1)
+		s.endJob("odd")
+		s.wait(15 * time.Second) // the first request makes one attempt
+		s.expect("only the next one is served", func() bool { return picky.waits() && next.served() })
+	})
 	runningDRA(t, "a request does not wait for a preemption", func(t *testing.T, s scene) {
-		s.change(func() { s.createPod(pod{name: "job", own: s.gpus[1:]}) })
+		s.change(func() { s.createPod(pod{name: "job", own: s.gpus[1:], priority: priority(1)}) })
 		c := s.ask(t, "urgent", 9, 1, 0)
 		s.expect("it has failed without a placeholder", func() bool { return !c.waits() && s.placeholderCreates == 0 })
 		wantError(t, c.err, api.ErrInsufficient, "0 of this node's 4 GPUs are free")

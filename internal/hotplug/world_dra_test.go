@@ -114,6 +114,7 @@ func (w *world) canPrepare(s *slave) bool {
 }
 
 // terminate reports whether a deleted slave pod has to stay until the driver has unprepared its claim.
+// On a node that has changed to the device plugin no driver ever would, so the Pool has to force-delete the pod there.
 func (w *world) terminate(s *slave) bool {
 	if s == nil || s.DeviceClass == "" || len(s.prepared) == 0 || !w.usesDRA {
 		return false

@@ -51,6 +51,9 @@ func (s *apiServer) publish(slices ...resourcev1.ResourceSlice) {
 func (s *apiServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if r.URL.Path == "/readyz" { // the client trusts a 403 only from a server that is ready
+		return
+	}
 	if r.URL.Path == "/api/v1/nodes/gpu-7" {
 		testenv.Reply(w, map[string]any{"metadata": map[string]any{"name": "gpu-7", "uid": "uid"}, "status": map[string]any{"nodeInfo": map[string]any{"bootID": "boot"}}})
 		return

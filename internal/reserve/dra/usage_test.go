@@ -77,16 +77,16 @@ func TestAClaimIsReadOnceForAdminAccess(t *testing.T) {
 			t.Errorf("got %v, %v after %d reads, want %d uses after %d", got, err, read, uses, reads)
 		}
 	}
-	server.put(claimPath, forbidden)
-	_, err := node.Uses(t.Context(), listedPod("ml", "first", ordinary("gpu-0")))
-	testenv.WantError(t, err, api.ErrDenied, "get a ResourceClaim")
-
 	server.put(claimPath, allocatedClaim(admin("gpu-0")))
-	want("ml", "first", 0, 2)
-	want("ml", "first", 0, 2)
+	want("ml", "first", 0, 1)
+	want("ml", "first", 0, 1)
 	server.put(claimPath, allocatedClaim(ordinary("gpu-0")))
-	want("ml", "second claim of that name", 1, 3)
+	want("ml", "second claim of that name", 1, 2)
 	want(kube.SlaveNamespace, "slave", 1, 0)
+
+	server.put(claimPath, forbidden)
+	_, err := node.Uses(t.Context(), listedPod("ml", "third", ordinary("gpu-0")))
+	testenv.WantError(t, err, api.ErrDenied, "get a ResourceClaim")
 }
 
 func TestCountingAContainersClaimedGPUs(t *testing.T) {
