@@ -105,6 +105,7 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 	} else if err != nil {
 		return node, err
 	}
+	// The queue's rules go by the entry. The slave pod keeps the pod's own policy, with which it can still preempt for CPU or memory.
 	t.entry.spec.Priority.Preempts = t.request.Pod.Priority.Preempts && t.allocator.deps.Pool.CanPreempt()
 	defer func() { t.entry.capacity = len(idsOf(node.allocatable, t.entry.Resource)) }()
 	if t.inventory = node.inventory; t.resolved {

@@ -90,8 +90,12 @@ func (a *Allocator) IsReserving(t target.Target) bool {
 	return slices.ContainsFunc(a.queue.list(), func(e entry) bool { return e.target == t && e.state == reserving })
 }
 
-// cleanupTime is how long a request may take to release slave pods after its deadline.
-const cleanupTime = 500 * time.Millisecond
+const (
+	// cleanupLimit is how long a request waits for its unused slave pods to go. Other requests may be waiting for it.
+	cleanupLimit = 6 * time.Second
+	// cleanupTime is how long it may still do so after its deadline.
+	cleanupTime = 500 * time.Millisecond
+)
 
 // releaseUnused releases those of a reservation's slave pods that the ledger does not have.
 // A slave pod that a crash or a failure leaves behind is an orphan, which the reconciler deletes.
@@ -101,7 +105,7 @@ func (a *Allocator) releaseUnused(ctx context.Context, t target.Target, slaves [
 	if len(unused) == 0 {
 		return
 	}
-	cleanup, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupLimit)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(cleanupTime, cancel) })()
 	if _, err := a.deps.Pool.Release(cleanup, unused); err != nil && !errors.Is(err, context.Canceled) {

@@ -228,6 +228,8 @@ func (e entry) wants(a ledger.Attachment) bool {
 		return false
 	case e.state == overLimit:
 		return e.target.Namespace == a.Target.Namespace
+	case e.state == stalled && e.lacksClass:
+		return e.Resource == a.Resource
 	case e.state == stalled:
 		return e.podLimit != 0 && e.target.WholePod() == a.Target.WholePod()
 	}

@@ -56,6 +56,8 @@ type entry struct {
 	// wantsPlaceholders says that the request lacks nothing but free GPUs. capacity is how many the node has in all.
 	wantsPlaceholders bool
 	capacity          int
+	// lacksClass says that the request is stalled because its DeviceClass selects none of the free GPUs.
+	lacksClass bool
 	// named are the GPUs that the request asks for. It is empty if any will do.
 	named []device.GPU
 	// selective says that the request may hold every free device while it reserves.

@@ -147,6 +147,7 @@ func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 	if t.entry.wantsPlaceholders && t.entry.spec.Priority.Preempts && len(t.entry.named) == 0 {
 		t.entry.reason += "; the scheduler preempts pods of lower priority, if there are any"
 	}
+	t.entry.lacksClass = errors.Is(cause, reserve.ErrNotInClass)
 	t.setState(next)
 	if _, stored := a.storedPlace(t.request.ID); !stored && t.resolved {
 		a.deps.Ledger.Update(func(s *ledger.State) { s.Queue = append(s.Queue, t.entry.QueueEntry) })

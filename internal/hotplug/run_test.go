@@ -202,6 +202,20 @@ func TestTheSlavePod(t *testing.T) {
 		s.wait(allocate.LostRetryLimit + reconcile.WaitPoll)
 		s.expect("the GPU is reserved again", s.open)
 	})
+	running(t, "is lost while a claim that cannot be read has the GPU", func(_ *testing.T, s scene) {
+		s.change(func() {
+			s.hold(s.c, s.gpu, proc{})
+			s.createPod(pod{name: "monitor"})
+			s.finished = reserve.Allocations{{DeviceID: s.gpu.UUID, Namespace: "ml", Pod: "monitor", Unconfirmed: true}}
+			s.forceDelete(s.slaveOf(s.gpu))
+		})
+		s.wait(time.Minute)
+		s.expect("access ends, and nothing is killed on a guess", func() bool { return !s.open() && s.held() })
+		s.change(func() { s.finished[0].Unconfirmed = false })
+		s.wait(reconcile.WaitPoll + reconcile.HolderPoll)
+		s.expect("the holder is killed", func() bool { return !s.held() })
+		s.change(func() { s.finished = nil })
+	})
 	running(t, "is force-deleted and cannot be replaced", func(t *testing.T, s scene) {
 		s.change(func() {
 			s.hold(s.c, s.gpu, proc{ignoresTerm: true})

@@ -8,6 +8,8 @@ const (
 	DRAGroup = "resource.k8s.io"
 	// DRADriver is the name of NVIDIA's DRA driver for GPUs.
 	DRADriver = "gpu.nvidia.com"
+	// DriverSelector is the first selector of a slave pod's claim. The admission policy requires it, so that a node can claim nothing but GPUs.
+	DriverSelector = "device.driver == '" + DRADriver + "'"
 	// SlaveClaim is what a slave pod's spec calls its ResourceClaim, and the name of that claim's only request.
 	SlaveClaim = "gpu"
 )

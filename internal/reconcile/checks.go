@@ -80,7 +80,7 @@ func (r *Reconciler) checkOwner(ctx context.Context, t target.Target) (result Re
 		otherPods, checkErr := r.deps.Pods.Active(ctx, filter(allocations, func(b reserve.Allocation) bool { return a.GPU.Is(b.DeviceID) && b.Slave() == "" }))
 		switch {
 		case len(otherPods) == 0:
-		case checkErr == nil:
+		case checkErr == nil && slices.ContainsFunc(otherPods, func(b reserve.Allocation) bool { return !b.Unconfirmed }):
 			if !r.startRevoking(ledger.Attachments{a}, ledger.Revocation{Reason: ledger.Taken, OnBusy: ledger.Kill}) {
 				result, m.ownerChecked = requeueAfter(HolderPoll), 0
 				continue

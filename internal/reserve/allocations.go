@@ -17,6 +17,8 @@ type Device struct{ Resource, ID string }
 type Allocation struct {
 	DeviceID                  string
 	Namespace, Pod, Container string
+	// Unconfirmed says that the container may have only admin access to the device, since its claim could not be read.
+	Unconfirmed bool
 }
 
 // IsSlaveNamespace reports whether the pods of a namespace are slave pods.

@@ -11,7 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
-	"github.com/gpuhotplug/gpuhotplug/internal/reserve/dra"
 )
 
 const (
@@ -103,7 +102,7 @@ var ErrNotInClass = errors.New("the scheduler found too few free GPUs in the Dev
 // unschedulable turns the scheduler's reason for not placing a slave pod into an error. class is that of its claim, if it has one.
 func unschedulable(reason, class string) error {
 	reason, _, _ = strings.Cut(reason, " preemption:") // the rest is about every node of the cluster
-	if strings.Contains(reason, noDevices) && class != dra.GPUClass && class != dra.MIGClass {
+	if strings.Contains(reason, noDevices) && !isDriverClass(class) {
 		return api.Errorf(api.ErrInsufficient, "%w %s: compare its selectors with `gpuhotplugctl gpus`, or choose another class", ErrNotInClass, class)
 	}
 	if strings.Contains(reason, "Insufficient "+vendorPrefix) || strings.Contains(reason, noDevices) {

@@ -35,6 +35,9 @@ func (p *Pool) Allocatable(ctx context.Context) ([]Device, error) {
 	return sortDevices(devices), err
 }
 
+var errBothKinds = api.Errorf(api.ErrUnsupported,
+	"both NVIDIA's device plugin and its DRA driver offer this node's GPUs, so the scheduler can give one GPU to two pods: stop one of them")
+
 // detect finds out what offers the node's GPUs. If that is the device plugin, it returns the plugin's devices.
 func (p *Pool) detect(ctx context.Context) (devices []Device, usesDRA bool, err error) {
 	devices, err = p.kubelet.Allocatable(ctx)
@@ -43,7 +46,7 @@ func (p *Pool) detect(ctx context.Context) (devices []Device, usesDRA bool, err 
 	case noPlugin && !usesDRA && p.dra.DriverHasRun():
 		return nil, false, api.Errorf(api.ErrUnavailable, "NVIDIA's DRA driver is not running on this node, and no device plugin offers a GPU: start one of them, then retry")
 	case err == nil && usesDRA:
-		return nil, false, api.Errorf(api.ErrUnsupported, "both NVIDIA's device plugin and its DRA driver offer this node's GPUs, so the scheduler can give one GPU to two pods: stop one of them")
+		return nil, false, errBothKinds
 	case err != nil && !(noPlugin && usesDRA):
 		return nil, false, err
 	}
@@ -83,6 +86,16 @@ func OfClass(devices []Device, class string) []Device {
 	return devices
 }
 
+// CheckClass fails if a class is one of the driver's own, and has no device of the resource.
+func CheckClass(class, resource string) error {
+	if isDriverClass(class) && class != driverClass(resource) {
+		return api.Errorf(api.ErrInvalid, "DeviceClass %s selects no %s: ask for class %s, or for another resource", class, resource, driverClass(resource))
+	}
+	return nil
+}
+
+func isDriverClass(class string) bool { return class == dra.GPUClass || class == dra.MIGClass }
+
 // Allocations returns which container has which GPU, from the device plugin or through a claim.
 // Each call also makes the kubelet garbage-collect its device state, so do not call it in a tight loop.
 func (p *Pool) Allocations(ctx context.Context) (Allocations, error) {
@@ -96,7 +109,7 @@ func (p *Pool) Allocations(ctx context.Context) (Allocations, error) {
 	}
 	var claimed Allocations
 	for _, use := range uses {
-		claimed = append(claimed, Allocation{DeviceID: use.UUID, Namespace: use.Namespace, Pod: use.Pod, Container: use.Container})
+		claimed = append(claimed, Allocation{DeviceID: use.UUID, Namespace: use.Namespace, Pod: use.Pod, Container: use.Container, Unconfirmed: use.Unconfirmed})
 	}
 	fromPlugin := pluginAllocations(reply, isGPU)
 	// The scheduler keeps separate accounts for the device plugin and for DRA. A slave pod in one does not keep out a pod in the other.

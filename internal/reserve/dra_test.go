@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
 
@@ -145,7 +146,7 @@ func TestAGPUIsClaimedAndReleased(t *testing.T) {
 			t.Fatalf("the garbage collector would not delete a claim that %+v own", claim.OwnerReferences)
 		}
 		request := claim.Spec.Devices.Requests[0].Exactly
-		if request.DeviceClassName != dra.GPUClass || request.Count != 1 || !strings.HasSuffix(request.Selectors[0].CEL.Expression, `.uuid in ["GPU-0", "GPU-1"]`) {
+		if request.DeviceClassName != dra.GPUClass || request.Count != 1 || !strings.HasSuffix(request.Selectors[1].CEL.Expression, `.uuid in ["GPU-0", "GPU-1"]`) {
 			t.Errorf("the claim asks for %v", request)
 		}
 	})
@@ -212,18 +213,23 @@ func TestASlavePodEndsOnlyOnceTheNodeHasChangedKind(t *testing.T) {
 	c := newCluster(t)
 	pool, stopDriver := c.startWithDRA()
 	name := mustClaim(t, pool)
-	verify := func() Slave {
-		slaves, _ := pool.CachedSlaves()
-		pool.verifyKind(t.Context(), slaves)
-		slaves, _ = pool.CachedSlaves()
-		return slaves[name]
+	slaves, _ := pool.CachedSlaves()
+	pool = NewPool(pool.cluster, pool.kubelet, pool.options) // it does not run, so only the test verifies
+	pool.cache.slaves = slaves
+	endsWith := func(stillOffered time.Time) bool {
+		pool.verifyKind(t.Context(), slaves, stillOffered)
+		now, _, _ := pool.cache.read()
+		return !now[name].IsLive()
 	}
-	if stopDriver(); !verify().IsLive() {
+	stillOffered := pool.verifyKind(t.Context(), slaves, time.Time{})
+	if stopDriver(); endsWith(time.Time{}) {
 		t.Error("it has ended while the driver was only down")
 	}
-	c.change(func() { c.noPlugin = false })
-	if got := verify().Ended; got != "the node now uses the device plugin" {
-		t.Errorf("it has ended because %q", got)
+	if c.change(func() { c.noPlugin = false }); endsWith(stillOffered) {
+		t.Error("it has ended while the driver may only be restarting")
+	}
+	if !endsWith(stillOffered.Add(-restartTime)) {
+		t.Error("it has not ended")
 	}
 }
 

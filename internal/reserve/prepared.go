@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"math"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -13,12 +14,8 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 )
 
-const (
-	// prepareTimeout is how long the DRA driver may take to prepare the claim of a slave pod that the kubelet has admitted.
-	prepareTimeout = 20 * time.Second
-	// prepareRetry is the time between two attempts of the kubelet, which would otherwise be over a minute.
-	prepareRetry = time.Second
-)
+// prepareTimeout is how long the DRA driver may take to prepare the claim of a slave pod that the kubelet has admitted.
+const prepareTimeout = 20 * time.Second
 
 // newPrepareBackoff polls closely for the 50 ms or so that the driver needs, within the kubelet's limit of 100 calls a second.
 func newPrepareBackoff() wait.Backoff {
@@ -33,7 +30,7 @@ func (p *Pool) awaitPrepared(ctx context.Context, reservations []Reservation, se
 	}
 	ctx, cancel := context.WithTimeout(ctx, prepareTimeout)
 	defer cancel()
-	for backoff, retried := newPrepareBackoff(), time.Now(); ; {
+	for backoff := newPrepareBackoff(); ; {
 		allocations, err := p.Allocations(ctx)
 		if err != nil {
 			return err
@@ -51,12 +48,6 @@ func (p *Pool) awaitPrepared(ctx context.Context, reservations []Reservation, se
 		if len(waiting) == 0 {
 			return nil
 		}
-		if time.Since(retried) > prepareRetry {
-			for _, slave := range waiting {
-				p.retryPrepare(ctx, slave)
-			}
-			retried = time.Now()
-		}
 		if !async.Sleep(ctx, backoff.Step()) {
 			return api.Errorf(api.ErrUnavailable, "NVIDIA's DRA driver has not prepared the GPUs of slave pod %s in time: "+
 				"see its log and `kubectl get events -n %s`, then retry", waiting[0], kube.SlaveNamespace)
@@ -68,10 +59,30 @@ func endedEarly(name string, s Slave) error {
 	return api.Errorf(api.ErrUnavailable, "slave pod %s ended before it could be used (%s): retry", name, cmp.Or(s.Ended, "it was deleted"))
 }
 
-// retryPrepare makes the kubelet try again to prepare a slave pod's claim, as it does after any change to a pod's annotations.
-func (p *Pool) retryPrepare(ctx context.Context, slave string) {
-	if client, _, err := p.cluster.Connect(ctx); err == nil {
-		patch := map[string]any{"metadata": map[string]any{"annotations": map[string]any{retriedKey: time.Now().UTC().Format(time.RFC3339Nano)}}}
-		_ = client.Patch(ctx, slavesPath+kube.Path(slave), patch, nil) // the caller keeps waiting, and reports that the claim was not prepared
+// retryPrepares makes the kubelet try again to prepare the slave pods' claims. By itself it does so only after a minute or more,
+// but it also does after any change to a pod's annotations. prepared has the pods that need no more checks, and the result replaces it.
+func (p *Pool) retryPrepares(ctx context.Context, slaves map[string]Slave, prepared map[string]bool) map[string]bool {
+	next := map[string]bool{}
+	list := sync.OnceValues(func() (Allocations, error) { return p.Allocations(ctx) })
+	for name, s := range slaves {
+		if next[name] = prepared[name]; next[name] || s.DeviceClass == "" || !s.Admitted || !s.IsLive() || !p.dra.DriverRuns() {
+			continue
+		}
+		allocations, listErr := list()
+		client, _, err := p.cluster.Connect(ctx)
+		if next[name] = len(allocations.Of(name)) > 0; !next[name] && listErr == nil && err == nil {
+			patch := map[string]any{"metadata": map[string]any{"annotations": map[string]any{retriedKey: time.Now().UTC().Format(time.RFC3339)}}}
+			_ = client.Patch(ctx, slavesPath+kube.Path(name), patch, nil) // the request that waits for the pod reports that it was not prepared
+		}
+	}
+	return next
+}
+
+// runPrepareRetries retries at the same interval as [Pool.verifySlaves], but must not hold that up while the API server is slow.
+func (p *Pool) runPrepareRetries(ctx context.Context) {
+	var prepared map[string]bool
+	for async.Sleep(ctx, verifyInterval) {
+		slaves, _ := p.CachedSlaves() // while they are unknown, no patch would get through
+		prepared = p.retryPrepares(ctx, slaves, prepared)
 	}
 }

@@ -2,6 +2,7 @@ package reserve
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve/dra"
@@ -10,11 +11,16 @@ import (
 // A slave pod can keep running although the scheduler no longer counts its GPUs. This file marks such a pod as ended,
 // so that its GPUs are revoked and reserved again like those of a deleted one.
 
-// verifyInterval is the time between two checks of what offers the node's GPUs. They call neither the kubelet nor the API server
-// unless that has changed.
-const verifyInterval = 2 * time.Second
+const (
+	// verifyInterval is the time between two checks of what offers the node's GPUs. They call neither the kubelet nor the API server
+	// unless that has changed.
+	verifyInterval = 2 * time.Second
+	// restartTime is how long the device plugin or the DRA driver may be away from a node that runs both, before the other one counts.
+	restartTime = time.Minute
+)
 
 func (p *Pool) verifySlaves(ctx context.Context) {
+	var stillOffered time.Time
 	for tick := time.Tick(verifyInterval); ctx.Err() == nil; {
 		claimsChanged := p.dra.ClaimsChanged()
 		slaves, _ := p.Slaves(ctx) // while they are unknown, there is nothing to mark
@@ -25,7 +31,7 @@ func (p *Pool) verifySlaves(ctx context.Context) {
 		case <-ctx.Done():
 		case <-claimsChanged:
 		case <-tick:
-			p.verifyKind(ctx, slaves)
+			stillOffered = p.verifyKind(ctx, slaves, stillOffered)
 		}
 	}
 }
@@ -48,10 +54,11 @@ func (p *Pool) verifyClaim(ctx context.Context, s Slave) {
 	}
 }
 
-// verifyKind notices that the node has changed from the device plugin to DRA, or back.
-func (p *Pool) verifyKind(ctx context.Context, slaves map[string]Slave) {
+// verifyKind notices that the node has changed from the device plugin to DRA, or back. It gets and returns stillOffered,
+// which is when the slave pods' own kind was last seen while the DRA driver ran. A proper move to DRA never has such a moment.
+func (p *Pool) verifyKind(ctx context.Context, slaves map[string]Slave, stillOffered time.Time) time.Time {
 	if len(slaves) == 0 {
-		return
+		return time.Time{}
 	}
 	driverRuns := p.dra.DriverRuns()
 	var others []string
@@ -60,17 +67,19 @@ func (p *Pool) verifyKind(ctx context.Context, slaves map[string]Slave) {
 			others = append(others, name)
 		}
 	}
-	if len(others) == 0 {
-		return
+	if len(others) == 0 && driverRuns {
+		return time.Now()
+	} else if len(others) == 0 {
+		return time.Time{}
 	}
-	if _, usesDRA, err := p.detect(ctx); err != nil || usesDRA != driverRuns {
-		return
+	_, usesDRA, err := p.detect(ctx)
+	if errors.Is(err, errBothKinds) {
+		return time.Now()
 	}
-	reason := "the node now uses the device plugin"
-	if driverRuns {
-		reason = "the node now uses DRA"
+	if err == nil && usesDRA == driverRuns && time.Since(stillOffered) > restartTime {
+		for _, name := range others {
+			p.cache.end(name, "the node has changed between the device plugin and DRA")
+		}
 	}
-	for _, name := range others {
-		p.cache.end(name, reason)
-	}
+	return stillOffered
 }

@@ -55,7 +55,9 @@ func Devices(list []resourcev1.ResourceSlice) (devices []Device) {
 }
 
 func describe(slice resourcev1.ResourceSliceSpec, published resourcev1.Device) Device {
-	attribute := func(name resourcev1.QualifiedName) string { return ptr.Deref(published.Attributes[name].StringValue, "") }
+	attribute := func(name resourcev1.QualifiedName) string {
+		return ptr.Deref(published.Attributes[name].StringValue, "")
+	}
 	d := Device{Node: ptr.Deref(slice.NodeName, ""), Pool: slice.Pool.Name, Name: published.Name, UUID: attribute("uuid"), Product: attribute("productName")}
 	d.Tainted = slices.ContainsFunc(published.Taints, func(t resourcev1.DeviceTaint) bool {
 		return t.Effect == resourcev1.DeviceTaintEffectNoSchedule || t.Effect == resourcev1.DeviceTaintEffectNoExecute

@@ -28,6 +28,8 @@ func claimPolicy() []object {
 			rule("size(object.metadata.?finalizers.orValue([])) == 0", "a slave pod's claim has no finalizers"),
 			rule("size(variables.requests) == 1 && variables.requests[0].?exactly.?allocationMode.orValue('') == 'ExactCount'",
 				"a slave pod's claim has one request, for an exact count"),
+			rule(fmt.Sprintf("variables.requests.all(r, r.?exactly.?selectors.orValue([]).exists(s, s.?cel.?expression.orValue('') == %q))", kube.DriverSelector),
+				"a slave pod's claim selects only the devices of "+kube.DRADriver),
 			rule("variables.requests.all(r, !r.?exactly.?adminAccess.orValue(false))", "a slave pod's claim has no adminAccess"),
 			rule("variables.requests.all(r, size(r.?exactly.?tolerations.orValue([])) == 0)", "a slave pod's claim has no tolerations"),
 			rule("size(object.spec.?devices.?config.orValue([])) == 0", "a slave pod's claim has no config"),

@@ -52,6 +52,7 @@ func requestAndSettingChooseTheClass(s *scene) {
 	s.classOf("small", gpus[2])
 	s.wantError(s.Ctl("attach", c.Target(), "--device-class=huge"), api.ErrNotFound, `no DeviceClass "huge"`, "kubectl get deviceclasses")
 	s.wantError(s.Ctl("attach", c.Target(), "--device-class=huge", "--dry-run"), api.ErrNotFound, `no DeviceClass "huge"`)
+	s.wantError(s.Ctl("attach", c.Target(), "--device-class", testnode.MIGClass, "--wait=10m"), api.ErrInvalid, "selects no nvidia.com/gpu")
 	s.wantError(s.Ctl("attach", c.Target(), "--device-class=../pods"), api.ErrInvalid, "not the name of a DeviceClass")
 
 	s.reloadUntilEnd("[slave_pod]\ndevice_class = \"small\"\n")
@@ -109,7 +110,7 @@ func staticMIGDevicesAreClaimed(s *scene) {
 	defer s.splitIntoMIG("mixed")()
 	const small = "nvidia.com/mig-1g.10gb"
 	layout, a, b := s.migLayout("mixed"), s.pod("a"), s.pod("b")
-	s.awaitSound()
+	s.must(s.doctor().has("offered-gpus", api.CheckOK, "the DRA driver and NVML agree"))
 	s.wantError(s.Ctl("attach", a.Target(), "--device-class", testnode.MIGClass), api.ErrInvalid, "--resource", small, "nvidia.com/mig-3g.40gb")
 	ofA := s.attach(a, "--resource", small)
 	s.wantClass(ofA[0], testnode.MIGClass)
@@ -117,7 +118,7 @@ func staticMIGDevicesAreClaimed(s *scene) {
 
 	ordinary := s.pod("ordinary", withLimits(map[string]int64{small: 1}))
 	s.wantError(s.Ctl("attach", b.Target(), "--resource", small), api.ErrInsufficient, a.Target(), ordinary.Target())
-	s.awaitSound()
+	s.must(s.doctor().has("access", api.CheckOK))
 	s.DiscardPod(ordinary.Namespace, ordinary.Pod)
 	ofB := s.attach(b, "--resource", small, "--device-class", testnode.MIGClass)
 	s.loseLedger(append(ofA, ofB...)...)

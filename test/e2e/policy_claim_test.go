@@ -86,6 +86,8 @@ func policyRestrictsClaims(s *scene) {
 		{"one request", func(_ *claim, r *resourcev1.DeviceRequest) {
 			r.Exactly, r.FirstAvailable = nil, []resourcev1.DeviceSubRequest{{Name: "first", DeviceClassName: kube.DRADriver}}
 		}},
+		{"only the devices of", func(_ *claim, r *resourcev1.DeviceRequest) { r.Exactly.Selectors = nil }},
+		{"only the devices of", func(_ *claim, r *resourcev1.DeviceRequest) { r.Exactly.Selectors[0].CEL.Expression += " || true" }},
 		{"no adminAccess", func(_ *claim, r *resourcev1.DeviceRequest) { r.Exactly.AdminAccess = new(true) }},
 		{"no config", func(c *claim, _ *resourcev1.DeviceRequest) {
 			opaque := &resourcev1.OpaqueDeviceConfiguration{Driver: kube.DRADriver, Parameters: runtime.RawExtension{Raw: []byte(`{"kind":"GpuConfig"}`)}}

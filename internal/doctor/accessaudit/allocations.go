@@ -53,9 +53,14 @@ func (all allocations) unexpected(c containerInfo, accessible []device.GPU) []de
 			accessible = slices.DeleteFunc(accessible, func(gpu device.GPU) bool { return gpu.Is(a.DeviceID) })
 		}
 	}
-	// The kubelet does not list init containers, and misses some pods just after it starts. Admin access through a claim
-	// is no allocation either. So a container may have as many further GPUs as its spec asks for beyond those that are listed.
-	if len(accessible) <= c.requestedGPUs+c.claimedGPUs-listed {
+	// Admin access through a claim is no allocation, so a container may have as many further GPUs as its claims have beyond those listed.
+	further := c.claimedGPUs - listed
+	// The kubelet does not list init containers, and misses some pods just after it starts.
+	// A container that is not listed may also have as many GPUs as its spec requests.
+	if listed == 0 {
+		further += c.requestedGPUs
+	}
+	if len(accessible) <= further {
 		return nil
 	}
 	return accessible

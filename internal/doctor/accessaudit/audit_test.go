@@ -72,7 +72,10 @@ func TestAContainerMayHaveTheGPUsOfItsClaims(t *testing.T) {
 		"admin access and a GPU":          {corev1.PodSpec{Containers: claiming("main")}, firstGPU, 2, 0},
 		"a GPU beyond the claim":          {corev1.PodSpec{Containers: claiming("main")}, firstGPU, 1, 1},
 		"more than an unlisted claim has": {corev1.PodSpec{InitContainers: claiming("main")}, nil, 1, 2},
-		"its sidecar's claim":             {corev1.PodSpec{Containers: claiming("sidecar")}, nil, 2, 2},
+		"a network card beside a GPU": {corev1.PodSpec{Containers: []corev1.Container{{Name: "main", Resources: corev1.ResourceRequirements{
+			Limits: corev1.ResourceList{"nvidia.com/gpu": resource.MustParse("1"), "nvidia.com/hostdev": resource.MustParse("8")},
+		}}}}, firstGPU, 0, 1},
+		"its sidecar's claim": {corev1.PodSpec{Containers: claiming("sidecar")}, nil, 2, 2},
 	} {
 		p := &fakePod{opens: slices.Concat(gpu(0).Files, gpu(1).Files), pod: corev1.Pod{Spec: test.spec}}
 		n := &fakeNode{pods: map[string]*fakePod{"p": p}, allocations: test.listed, claimed: map[string]int{"gpus": test.claimed}}

@@ -24,8 +24,7 @@ func NewClaim(slave metav1.Object, node, class string, count int, uuids []string
 	for _, uuid := range uuids {
 		quoted = append(quoted, strconv.QuoteToASCII(uuid))
 	}
-	// A class may also select the devices of other drivers, which have no such attribute.
-	selector := fmt.Sprintf("device.driver == %[1]q && device.attributes[%[1]q].uuid in [%s]", kube.DRADriver, strings.Join(quoted, ", "))
+	byUUID := fmt.Sprintf("device.attributes[%q].uuid in [%s]", kube.DRADriver, strings.Join(quoted, ", "))
 	return &resourcev1.ResourceClaim{
 		ObjectMeta: metav1.ObjectMeta{
 			Name:            kube.ClaimName(slave.GetName(), node),
@@ -37,7 +36,10 @@ func NewClaim(slave metav1.Object, node, class string, count int, uuids []string
 			Name: kube.SlaveClaim,
 			Exactly: &resourcev1.ExactDeviceRequest{
 				DeviceClassName: class, AllocationMode: resourcev1.DeviceAllocationModeExactCount, Count: int64(count),
-				Selectors: []resourcev1.DeviceSelector{{CEL: &resourcev1.CELDeviceSelector{Expression: selector}}},
+				Selectors: []resourcev1.DeviceSelector{
+					{CEL: &resourcev1.CELDeviceSelector{Expression: kube.DriverSelector}},
+					{CEL: &resourcev1.CELDeviceSelector{Expression: byUUID}},
+				},
 			},
 		}}}},
 	}

@@ -24,7 +24,7 @@ type Node struct {
 
 	slices sliceCache
 	claims claimCache
-	admin  adminCache
+	access accessCache
 }
 
 // NewNode returns the node whose kubelet has the root directory kubeletDir.

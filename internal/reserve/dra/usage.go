@@ -4,7 +4,6 @@ import (
 	"context"
 	"slices"
 	"strings"
-	"sync"
 
 	corev1 "k8s.io/api/core/v1"
 	resourcev1 "k8s.io/api/resource/v1"
@@ -16,31 +15,35 @@ import (
 // This file says which containers have which GPUs through claims.
 
 // Use is a GPU that the driver has prepared for a container.
-type Use struct{ UUID, Namespace, Pod, Container string }
+type Use struct {
+	UUID, Namespace, Pod, Container string
+	// Unconfirmed says that the claim could not be read, so the container may have only admin access.
+	Unconfirmed bool
+}
 
 // Uses returns the GPUs in the kubelet's list of pods. The kubelet lists a claim's devices only once the driver has prepared them.
 // It leaves out admin access, with which a monitoring pod gets GPUs that the scheduler still counts as free.
 func (n *Node) Uses(ctx context.Context, pods []*podresources.PodResources) (uses []Use, _ error) {
-	known, current := n.admin.read(), map[preparedDevice]bool{}
+	lookups, cancel := context.WithTimeout(ctx, lookupWait)
+	defer cancel()
+	var listed []preparedDevice
 	for _, pod := range pods {
 		for _, c := range pod.GetContainers() {
 			for _, d := range preparedDevices(c) {
-				admin, asked := known[d]
 				uuid, err := n.UUID(ctx, d.name)
-				if !asked && err == nil && d.namespace != kube.SlaveNamespace {
-					admin, err = n.hasAdminAccess(ctx, d)
-				}
 				if err != nil {
 					return nil, err
 				}
-				use := Use{UUID: uuid, Namespace: pod.GetNamespace(), Pod: pod.GetName(), Container: c.GetName()}
-				if current[d] = admin; !admin && uuid != "" && !slices.Contains(uses, use) {
+				access := n.accessTo(lookups, d)
+				use := Use{UUID: uuid, Namespace: pod.GetNamespace(), Pod: pod.GetName(), Container: c.GetName(), Unconfirmed: access == unknownAccess}
+				// After a reboot the kubelet lists a device twice.
+				if listed = append(listed, d); access != adminAccess && uuid != "" && !slices.Contains(uses, use) {
 					uses = append(uses, use)
 				}
 			}
 		}
 	}
-	n.admin.replace(current)
+	n.access.keepOnly(listed)
 	return uses, nil
 }
 
@@ -60,15 +63,6 @@ func preparedDevices(c *podresources.ContainerResources) (devices []preparedDevi
 		}
 	}
 	return devices
-}
-
-// hasAdminAccess reports whether a claim has a device only for admin access.
-func (n *Node) hasAdminAccess(ctx context.Context, d preparedDevice) (bool, error) {
-	claim, err := n.getClaim(ctx, d.namespace, d.claim)
-	results := slices.DeleteFunc(allocatedGPUs(claim), func(r resourcev1.DeviceRequestAllocationResult) bool { return r.Device != d.name })
-	return len(results) > 0 && !slices.ContainsFunc(results, func(r resourcev1.DeviceRequestAllocationResult) bool {
-		return r.AdminAccess == nil || !*r.AdminAccess
-	}), err
 }
 
 // allocatedGPUs returns the devices of NVIDIA's driver in a claim, which may be nil.
@@ -113,23 +107,4 @@ func claimNameOf(pod *corev1.Pod, entry string) string {
 		}
 	}
 	return ""
-}
-
-// adminCache says of each prepared device whether it is for admin access, so that its claim is read only once.
-type adminCache struct {
-	mu      sync.Mutex
-	devices map[preparedDevice]bool
-}
-
-// read returns a map that nobody changes.
-func (c *adminCache) read() map[preparedDevice]bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.devices
-}
-
-func (c *adminCache) replace(devices map[preparedDevice]bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.devices = devices
 }

@@ -59,7 +59,7 @@ func TestWhichPreparedDevicesAreInUse(t *testing.T) {
 		}
 		var want []Use
 		for _, uuid := range tc.want {
-			want = append(want, Use{UUID: uuid, Namespace: "ml", Pod: "pod", Container: "c"})
+			want = append(want, Use{UUID: uuid, Namespace: "ml", Pod: "pod", Container: "c", Unconfirmed: tc.claimGone})
 		}
 		if got, err := node.Uses(t.Context(), listedPod("ml", "uid", tc.devices...)); err != nil || !slices.Equal(got, want) {
 			t.Errorf("%s: got %v, %v, want %v", name, got, err, want)
@@ -85,8 +85,11 @@ func TestAClaimIsReadOnceForAdminAccess(t *testing.T) {
 	want(kube.SlaveNamespace, "slave", 1, 0)
 
 	server.put(claimPath, forbidden)
-	_, err := node.Uses(t.Context(), listedPod("ml", "third", ordinary("gpu-0")))
-	testenv.WantError(t, err, api.ErrDenied, "get a ResourceClaim")
+	if got, err := node.Uses(t.Context(), listedPod("ml", "third", ordinary("gpu-0"))); err != nil || len(got) != 1 || !got[0].Unconfirmed {
+		t.Errorf("a claim that cannot be read: got %v, %v", got, err)
+	}
+	server.put(claimPath, allocatedClaim(admin("gpu-0")))
+	want("ml", "third", 0, 4)
 }
 
 func TestCountingAContainersClaimedGPUs(t *testing.T) {

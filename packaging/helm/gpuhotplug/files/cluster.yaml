@@ -252,6 +252,10 @@ spec:
       == 'ExactCount'
     message: a slave pod's claim has one request, for an exact count
     reason: Forbidden
+  - expression: variables.requests.all(r, r.?exactly.?selectors.orValue([]).exists(s,
+      s.?cel.?expression.orValue('') == "device.driver == 'gpu.nvidia.com'"))
+    message: a slave pod's claim selects only the devices of gpu.nvidia.com
+    reason: Forbidden
   - expression: variables.requests.all(r, !r.?exactly.?adminAccess.orValue(false))
     message: a slave pod's claim has no adminAccess
     reason: Forbidden
