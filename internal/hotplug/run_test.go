@@ -211,10 +211,9 @@ func TestTheSlavePod(t *testing.T) {
 		})
 		s.wait(time.Minute)
 		s.expect("access ends, and nothing is killed on a guess", func() bool { return !s.open() && s.held() })
-		s.change(func() { s.finished[0].Unconfirmed = false })
-		s.wait(reconcile.WaitPoll + reconcile.HolderPoll)
-		s.expect("the holder is killed", func() bool { return !s.held() })
 		s.change(func() { s.finished = nil })
+		s.wait(allocate.LostRetryLimit + reconcile.WaitPoll)
+		s.expect("the GPU is reserved again", s.open)
 	})
 	running(t, "is force-deleted and cannot be replaced", func(t *testing.T, s scene) {
 		s.change(func() {

@@ -45,7 +45,7 @@ func TestAllocationsListEachGPUOnceAndTellSlavePodsByNamespace(t *testing.T) {
 		podWith("default", "slave", gpus("2")),
 	}}}
 	got, err := NewPool(nil, &kubelet, nil).Allocations(t.Context())
-	if err != nil || len(got) != 3 || got[2] != (Allocation{"2", "default", "slave", "c"}) || !slices.Equal(got.Of("slave"), []string{"0", "1"}) || got.Of("") != nil {
+	if err != nil || len(got) != 3 || got[2] != (Allocation{DeviceID: "2", Namespace: "default", Pod: "slave", Container: "c"}) || !slices.Equal(got.Of("slave"), []string{"0", "1"}) || got.Of("") != nil {
 		t.Errorf("got %v, %v", got, err)
 	}
 }
@@ -94,7 +94,7 @@ func TestAKubeletWithOnlyV1alpha1(t *testing.T) {
 	kubelet, err := DialKubelet(dir)
 	must(t, err)
 	defer kubelet.Close()
-	if got, err := NewPool(nil, kubelet, nil).Allocations(t.Context()); err != nil || !slices.Equal(got, Allocations{{"3", "ml", "job", "c"}}) {
+	if got, err := NewPool(nil, kubelet, nil).Allocations(t.Context()); err != nil || !slices.Equal(got, Allocations{{DeviceID: "3", Namespace: "ml", Pod: "job", Container: "c"}}) {
 		t.Errorf("allocations: %v, %v", got, err)
 	}
 	if got, err := kubelet.Allocatable(t.Context()); got != nil || err != nil {

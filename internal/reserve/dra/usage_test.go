@@ -89,7 +89,7 @@ func TestAClaimIsReadOnceForAdminAccess(t *testing.T) {
 		t.Errorf("a claim that cannot be read: got %v, %v", got, err)
 	}
 	server.put(claimPath, allocatedClaim(admin("gpu-0")))
-	want("ml", "third", 0, 4)
+	want("ml", "third", 0, 5) // the client sends a forbidden request twice
 }
 
 func TestCountingAContainersClaimedGPUs(t *testing.T) {
