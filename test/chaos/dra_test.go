@@ -1,8 +1,12 @@
 package chaos
 
 import (
+	"context"
 	"errors"
 	"net/http"
+	"strconv"
+	"sync"
+	"time"
 
 	"github.com/gpuhotplug/gpuhotplug/test/testnode"
 )
@@ -75,4 +79,28 @@ func (r *run) deleteClaim() {
 func (r *run) disturbPreparing(fault string) {
 	defer r.node.SetPrepareFault(fault)()
 	r.letOperatorsRun()
+}
+
+// retryPreparing keeps changing a pod's annotations until stop is called, which makes the kubelet try again to prepare its claim.
+// A pod that gets a force-deleted slave pod's GPU fails its first attempt, and would otherwise take the GPU only after a minute.
+func (r *run) retryPreparing(pod string) (stop func()) {
+	ctx, cancel := context.WithCancel(r.Context())
+	var retrying sync.WaitGroup
+	retrying.Go(func() {
+		for attempt := 0; ; attempt++ {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(2 * time.Second):
+			}
+			patch := map[string]any{"metadata": map[string]any{"annotations": map[string]string{"attempt": strconv.Itoa(attempt)}}}
+			if err := r.node.API(http.MethodPatch, testnode.PodPath("default", pod), patch, nil); err != nil {
+				r.Errorf("annotate pod %s: %v", pod, err)
+			}
+		}
+	})
+	return func() {
+		cancel()
+		retrying.Wait()
+	}
 }

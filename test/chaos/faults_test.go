@@ -178,6 +178,9 @@ func (r *run) forceDeleteSlave(withRival bool) {
 	r.node.AwaitReady()
 	if withRival {
 		defer r.rival(r.anyResource(), 1)()
+		if r.node.UsesDRA() {
+			defer r.retryPreparing("rival")()
+		}
 	}
 	allocations, err := r.node.Allocations()
 	if err != nil {
