@@ -108,6 +108,9 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 	// The queue's rules go by the entry. The slave pod keeps the pod's own policy, with which it can still preempt for CPU or memory.
 	t.entry.spec.Priority.Preempts = t.request.Pod.Priority.Preempts && t.allocator.deps.Pool.CanPreempt()
 	defer func() { t.entry.capacity = len(idsOf(node.allocatable, t.entry.Resource)) }()
+	if t.request.DeviceClass != "" && t.allocator.deps.Pool.DeviceClass(t.entry.spec) == "" { // the node can change while a request waits
+		return node, api.Errorf(api.ErrUnsupported, "this node uses the device plugin, which has no DeviceClasses: ask without one")
+	}
 	if t.inventory = node.inventory; t.resolved {
 		return node, nil
 	}

@@ -163,12 +163,8 @@ func (node snapshot) resolveNames(selectors []string) (gpus []device.GPU, device
 
 // resourceFor returns the resource name to reserve. If the request names none, its DeviceClass may settle which it is.
 func (a *Allocator) resourceFor(askedClass, asked string, devices []reserve.Device) (string, error) {
-	class := a.deps.Pool.DeviceClass(reserve.Spec{DeviceClass: askedClass})
-	if class == "" && askedClass != "" {
-		return "", api.Errorf(api.ErrUnsupported, "this node uses the device plugin, which has no DeviceClasses: ask without one")
-	}
 	if asked == "" {
-		devices = reserve.OfClass(devices, class)
+		devices = reserve.OfClass(devices, a.deps.Pool.DeviceClass(reserve.Spec{DeviceClass: askedClass}))
 	}
 	resource, err := chooseResource(asked, devices)
 	if err != nil {

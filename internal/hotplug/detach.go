@@ -158,7 +158,9 @@ func (m *Manager) finishDetach(ctx context.Context, r request, record func() (le
 
 // isBeingKilled reports whether a's GPU has a holder that was signalled, and may still exit.
 func isBeingKilled(a ledger.Attachment, holders []api.Process) bool {
-	return a.Revocation.OnBusy == ledger.Kill && !a.KillTimedOut() && slices.ContainsFunc(reconcile.HoldersOf(holders, a), reconcile.CanSignal)
+	// A later phase has no time limit, and its GPU's holder belongs to another attachment.
+	return a.Phase == ledger.Revoking && a.Revocation.OnBusy == ledger.Kill && !a.KillTimedOut() &&
+		slices.ContainsFunc(reconcile.HoldersOf(holders, a), reconcile.CanSignal)
 }
 
 // detachOutcome writes the ledger, and returns nil if the scheduler has all the GPUs back. failure is why the steps failed, if they did.

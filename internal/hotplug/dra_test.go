@@ -90,6 +90,15 @@ func TestOnANodeWithDRA(t *testing.T) {
 		s.wait(time.Minute)
 		s.expect("nothing is left", func() bool { return s.empty() && len(s.claims) == 0 })
 	})
+	runningDRA(t, "a claim that is lost during a failed move is replaced", func(t *testing.T, s scene) {
+		to, old := s.newPod("b"), s.list()[0].SlavePod
+		s.change(func() { s.running(to).opensAtGrant, s.running(to).blocked = true, true })
+		_, err := s.m.Move(t.Context(), moveFrom(s.c, to))
+		wantError(t, err, api.ErrUnsupported, "nothing was moved")
+		s.change(func() { s.deleteClaim(s.slaves[old]) })
+		s.wait(time.Minute)
+		s.expect("the holder's GPU has a new slave pod", func() bool { return s.held() && s.slaves[old] == nil && s.slaveOf(s.gpu) != nil })
+	})
 	for name, event := range map[string]func(scene){
 		"its claim has gone":            func(s scene) { s.deleteClaim(s.slaveOf(s.gpu)) },
 		"a change to the device plugin": func(s scene) { s.switchKind() },

@@ -90,3 +90,14 @@ func TestAMove(t *testing.T) {
 		s.expect("the scheduler has it", s.empty)
 	})
 }
+
+// Only the phase Revoking has a time limit, so waiting in a later one would never end if the holder cannot be killed.
+func TestADetachDoesNotWaitForTheHolderOfAReleasedGPU(t *testing.T) {
+	a := ledger.Attachment{Revocation: ledger.Revocation{OnBusy: ledger.Kill}}
+	a.GPU.UUID = "GPU-0"
+	for _, a.Phase = range []ledger.Phase{ledger.Revoking, ledger.Releasing} {
+		if got := isBeingKilled(a, []api.Process{{GPU: "GPU-0"}}); got != (a.Phase == ledger.Revoking) {
+			t.Errorf("%s: got %v", a.Phase, got)
+		}
+	}
+}

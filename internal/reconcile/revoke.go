@@ -108,7 +108,9 @@ func (r *Reconciler) loseReservation(list ledger.Attachments, why string) {
 	var lost ledger.Attachments
 	r.deps.Ledger.Update(func(s *ledger.State) {
 		lost = sharingSlave(s.Attachments.Where(list.Has), list[0])
-		s.Edit(lost, func(a *ledger.Attachment) { a.SlavePod = "" })
+		// The source of a move shares the pod. If it kept the name, nothing would delete a pod that has ended but still exists.
+		sources := sharingSlave(s.Attachments.In(ledger.Releasing).Where(ledger.Attachment.IsMoveSource), list[0])
+		s.Edit(append(sources, lost...), func(a *ledger.Attachment) { a.SlavePod = "" })
 	})
 	for _, a := range lost.In(ledger.Attached) {
 		r.deps.Events.Warning(a.Target, "GPUReservationLost", "slave pod %s no longer reserves %s (%s): the GPU cannot be opened until it is reserved again", a.SlavePod, a.GPU.UUID, why)

@@ -47,7 +47,7 @@ func (p *Pool) detect(ctx context.Context) (devices []Device, usesDRA bool, err 
 		return nil, false, api.Errorf(api.ErrUnavailable, "NVIDIA's DRA driver is not running on this node, and no device plugin offers a GPU: start one of them, then retry")
 	case err == nil && usesDRA:
 		return nil, false, errBothKinds
-	case err != nil && !(noPlugin && usesDRA):
+	case err != nil && (!noPlugin || !usesDRA):
 		return nil, false, err
 	}
 	p.usesDRA.Store(usesDRA)

@@ -61,7 +61,8 @@ func (p *Pool) release(ctx context.Context, client *kube.Client, name string, li
 	// Nothing in the pod needs time to stop, and any grace period keeps its GPUs for that long. But a force-deleted pod's claim
 	// is free before the driver has unprepared it. The next pod would fail to prepare it, and try again only after a minute.
 	var grace int64
-	if slave.DeviceClass != "" {
+	unprepare := slave.DeviceClass != "" && !p.hasChangedToPlugin(ctx)
+	if unprepare {
 		grace = 1
 	}
 	if slave.Name != "" {
@@ -70,7 +71,7 @@ func (p *Pool) release(ctx context.Context, client *kube.Client, name string, li
 			return kube.Unexpected(err)
 		}
 	}
-	if slave.DeviceClass != "" {
+	if unprepare {
 		// An evicted pod is already in its preStop hook, and the kubelet applies the shorter grace period only after that.
 		if !slave.Evicted.IsZero() {
 			if err := p.options().KillPod(ctx, kube.SlaveNamespace, name); err != nil {
@@ -83,6 +84,15 @@ func (p *Pool) release(ctx context.Context, client *kube.Client, name string, li
 		p.removeFinished(ctx, client, name)
 	}
 	return p.awaitReleased(ctx, name, list)
+}
+
+// hasChangedToPlugin reports whether the device plugin has replaced the DRA driver. Nothing will then unprepare a claim.
+func (p *Pool) hasChangedToPlugin(ctx context.Context) bool {
+	if p.dra.DriverRuns() {
+		return false
+	}
+	_, usesDRA, err := p.detect(ctx)
+	return err == nil && !usesDRA
 }
 
 // removeFinished removes a deleted slave pod that has finished, which the kubelet would do only a second or two later.

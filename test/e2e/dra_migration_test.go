@@ -39,13 +39,15 @@ func nodeMovesToDRAAndBackWithGPUsInUse(s *scene) {
 	s.attach(waiter)
 	s.detach(waiter)
 
-	// The old slave pods cannot end without the driver, so the way back starts with a detach.
-	s.detach(c, "--force")
-	s.SwitchToDevicePlugin()
-	attached = s.attach(c, "--wait=1m")
-	s.awaitReservedBy(false, c, attached...)
 	s.wantSameDaemon(daemon)
-	s.detach(c)
+
+	// A running daemon would give the DRA driver a minute to come back.
+	start := s.stop(testnode.Daemon)
+	s.SwitchToDevicePlugin()
+	start()
+	s.awaitReservedBy(false, c, attached...)
+	s.wantAlive(h)
+	s.detach(c, "--force")
 }
 
 func claimWinsAGPUWhileTheDaemonIsDown(s *scene) {
