@@ -139,9 +139,9 @@ func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 	case !worthWaiting || timedOut && !t.resolved:
 		return cause
 	case timedOut && isOverQuota(cause):
-		return api.Errorf(api.ErrDenied, "waited for %v in vain: %w", t.request.Wait, cause)
+		return api.Errorf(api.ErrDenied, "waited for %v in vain: %w", t.request.Wait.Round(10*time.Millisecond), cause)
 	case timedOut:
-		return api.Errorf(api.ErrInsufficient, "waited for %v in vain: %s", t.request.Wait, advice.OneLine(cause))
+		return api.Errorf(api.ErrInsufficient, "waited for %v in vain: %s", t.request.Wait.Round(10*time.Millisecond), advice.OneLine(cause))
 	}
 	t.entry.reason, t.entry.wantsPlaceholders, t.publicReason = reasonOf(cause), t.wantsPlaceholders(ctx, cause), publicReason(cause)
 	if t.entry.wantsPlaceholders && t.entry.spec.Priority.Preempts && len(t.entry.named) == 0 {
