@@ -97,7 +97,7 @@ func (s *scene) limit(namespace string, gpus int) {
 }
 
 func (s *scene) asEditorOf(namespace string, args ...string) testnode.Output {
-	s.Try("kubectl", "create", "rolebinding", "editor", "--clusterrole=edit", "--user=editor", "--namespace", namespace) // it may exist
+	s.Try("kubectl", "create", "rolebinding", "user-editor", "--clusterrole=edit", "--user=editor", "--namespace", namespace) // it may exist
 	return s.Try(append([]string{"kubectl", "--as=editor", "--namespace", namespace}, args...)...)
 }
 
