@@ -86,7 +86,7 @@ func (p *Pool) Run(ctx context.Context) {
 	defer tasks.Wait()
 	tasks.Go(func() { p.dra.Run(ctx) })
 	tasks.Go(func() { p.verifySlaves(ctx) })
-	tasks.Go(func() { p.runPrepareRetries(ctx) })
+	tasks.Go(func() { p.runKubeletRetries(ctx) })
 	kube.Follow(ctx, p.cluster, kube.Collection[corev1.Pod]{
 		Kind: "Pod", Path: slavesPath, Select: kube.SelectByNodeLabel,
 		Listed: func(pods []corev1.Pod) {

@@ -37,7 +37,7 @@ const (
 	deviceClassKey = "gpuhotplug.io/device-class"
 	resourceKey    = "gpuhotplug.io/resource"
 	countKey       = "gpuhotplug.io/count"
-	// retriedKey changes to make the kubelet prepare a claim again. Nothing reads it.
+	// retriedKey changes to make the kubelet try again to prepare or unprepare a claim. Nothing reads it.
 	retriedKey = "gpuhotplug.io/retried-at"
 )
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"math"
-	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -57,32 +56,4 @@ func (p *Pool) awaitPrepared(ctx context.Context, reservations []Reservation, se
 
 func endedEarly(name string, s Slave) error {
 	return api.Errorf(api.ErrUnavailable, "slave pod %s ended before it could be used (%s): retry", name, cmp.Or(s.Ended, "it was deleted"))
-}
-
-// retryPrepares makes the kubelet try again to prepare the slave pods' claims. By itself it does so only after a minute or more,
-// but it also does after any change to a pod's annotations. prepared has the pods that need no more checks, and the result replaces it.
-func (p *Pool) retryPrepares(ctx context.Context, slaves map[string]Slave, prepared map[string]bool) map[string]bool {
-	next := map[string]bool{}
-	list := sync.OnceValues(func() (Allocations, error) { return p.Allocations(ctx) })
-	for name, s := range slaves {
-		if next[name] = prepared[name]; next[name] || s.DeviceClass == "" || !s.Admitted || !s.IsLive() || !p.dra.DriverRuns() {
-			continue
-		}
-		allocations, listErr := list()
-		client, _, err := p.cluster.Connect(ctx)
-		if next[name] = len(allocations.Of(name)) > 0; !next[name] && listErr == nil && err == nil {
-			patch := map[string]any{"metadata": map[string]any{"annotations": map[string]any{retriedKey: time.Now().UTC().Format(time.RFC3339)}}}
-			_ = client.Patch(ctx, slavesPath+kube.Path(name), patch, nil) // the request that waits for the pod reports that it was not prepared
-		}
-	}
-	return next
-}
-
-// runPrepareRetries retries at the same interval as [Pool.verifySlaves], but must not hold that up while the API server is slow.
-func (p *Pool) runPrepareRetries(ctx context.Context) {
-	var prepared map[string]bool
-	for async.Sleep(ctx, verifyInterval) {
-		slaves, _ := p.CachedSlaves() // while they are unknown, no patch would get through
-		prepared = p.retryPrepares(ctx, slaves, prepared)
-	}
 }
