@@ -43,7 +43,7 @@ FUZZ_TIME ?= 30s
 
 .NOTPARALLEL:
 .PHONY: build plugin krew packages release image native-image image-programs image-tool push docs demo demo-shell
-.PHONY: test test-nvidia test-kernels test-gpu build-test-gpu bench bench-fleet chaos fuzz lint node helm clean
+.PHONY: test test-long test-nvidia test-kernels test-gpu build-test-gpu bench bench-fleet chaos fuzz lint node helm clean
 
 # Nearly all of the daemon's executable is resident. gRPC's tracing brings in text/template, which keeps the linker from
 # dropping any method: 5 MB. net/http's own HTTP/2 is a second copy, since client-go and gRPC bring theirs.
@@ -105,6 +105,10 @@ demo-shell: node packages
 test: packages native-image build-test-gpu
 	@test/packages
 	@test/run
+
+# The end-to-end tests that would take `make test` over half an hour.
+test-long: packages native-image build-test-gpu
+	@test/run long
 
 # These two download gigabytes or take long, so `make test` leaves them out.
 test-nvidia: node packages

@@ -9,6 +9,10 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 75
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, make test-long]
     env:
       # GitHub's runners keep their controllers on cgroup v2, so they cannot host a v1 node.
       TEST_CGROUPS: v2
@@ -26,5 +30,5 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/gpuhotplug
-          key: tools-${{ hashFiles('Makefile', 'test/node/versions.sh') }}
-      - run: .ci/run
+          key: tools-${{ strategy.job-index }}-${{ hashFiles('Makefile', 'test/node/versions.sh') }}
+      - run: ${{ matrix.command }}
