@@ -151,8 +151,15 @@ func (c *Controller) tryAcquire(ctx context.Context, req Request) (missing int, 
 		}
 		writing.Go(func() { written[i], errs[i] = c.write(ctx, namespace, g) })
 	}
+	var quotas []corev1.ResourceQuota
+	if missing > 0 {
+		quotas, _ = c.quotas(ctx, namespace) // without them, the admission's word stands
+	}
 	writing.Wait()
 	if err = cmp.Or(errs...); err == nil {
+		err = c.recount(ctx, namespace, quotas, missing)
+	}
+	if err == nil {
 		return missing, nil
 	}
 	c.Release(req.ID)

@@ -26,8 +26,11 @@ func (e *Exceeded) Unwrap() error { return api.Errorf(api.ErrDenied, "%s", e.Err
 
 const freeOne = "return one of the namespace's GPUs, wait for room, or ask an administrator to raise the quota"
 
-// asExceeded returns the quota admission's refusal among an error's causes, or nil. It has no status code of its own.
+// asExceeded returns a quota's refusal among an error's causes, or nil. That of the admission has no status code of its own.
 func asExceeded(err error) *Exceeded {
+	if exceeded, ok := errors.AsType[*Exceeded](err); ok {
+		return exceeded
+	}
 	status, ok := errors.AsType[*apierrors.StatusError](err)
 	if !ok || !apierrors.IsForbidden(status) {
 		return nil
@@ -102,6 +105,23 @@ func (c *Controller) countConfirmed(ctx context.Context, namespace string) (conf
 		}
 	}
 	return confirmed, err
+}
+
+// recount fails if the namespace has more objects than a quota allows, now that n have been created. The admission can let too many pass:
+// after a delete, the quota controller overwrites the count with that of its own cache, which may lack the newest objects.
+// Of two requests that create and then count, at least one sees the other's objects.
+func (c *Controller) recount(ctx context.Context, namespace string, quotas []corev1.ResourceQuota, n int) error {
+	if len(quotas) == 0 {
+		return nil
+	}
+	var list gpuattachment.List
+	if err := c.get(ctx, gpuattachment.Path(namespace), &list); err != nil {
+		return err
+	}
+	if exceeded := checkRoom(quotas, n, func(corev1.ResourceQuota) int { return len(list.Items) - n }); exceeded != nil {
+		return exceeded
+	}
+	return nil
 }
 
 // DryRun fails if a namespace's quota has no room for more GPUs now. It creates nothing, and works without [Controller.Run].

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/http"
@@ -28,6 +29,7 @@ func TestQuotasAndPriorities(t *testing.T) {
 			preemptedReservationIsReclaimed,
 
 			quotaCapsEveryWayOfAsking,
+			quotaHoldsWhileItsStatusIsTooLow,
 			deletingAPodsObjectsGetsNoGPUBeyondTheQuota,
 			objectsAreRepairedAndNeverDelayARevocation,
 			quotaIsExactAcrossNodes,
@@ -171,6 +173,20 @@ func quotaCapsEveryWayOfAsking(s *scene) {
 	s.giveBack(c)
 }
 
+// A busy quota controller can write such a status. Here it is suspended, and the test writes it.
+func quotaHoldsWhileItsStatusIsTooLow(s *scene) {
+	in := s.tenant("ml")
+	s.limit("ml", 2)
+	c := s.pod("target", in)
+	attached := s.attach(c, count(2))
+	s.hang("kube-controller-manager")
+	tooLow := map[string]any{"status": map[string]any{"used": map[string]string{gpuattachment.QuotaKey: "0"}}}
+	s.must(s.API(http.MethodPatch, "/api/v1/namespaces/ml/resourcequotas/gpus/status", tooLow, nil))
+	s.wantError(s.Ctl("attach", c.Target()), api.ErrDenied, "ResourceQuota gpus", "have or wait for 2")
+	s.awaitOnly(c, attached...)
+	s.detach(c)
+}
+
 func deletingAPodsObjectsGetsNoGPUBeyondTheQuota(s *scene) {
 	in := s.tenant("ml")
 	s.limit("ml", 1)
@@ -236,7 +252,12 @@ func (s *scene) makeGarbageCollectorWaitFor(namespace string) {
 	marker := objects[0]
 	marker.ObjectMeta = metav1.ObjectMeta{Name: "marker", OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Pod", Name: "none", UID: "none"}}}
 	s.must(s.API(http.MethodPost, gpuattachment.Path("default"), marker, nil))
-	s.awaitObjects("default")
+	s.Await("the garbage collector has deleted the marker", func() error {
+		if err := s.API(http.MethodGet, gpuattachment.Path("default")+"/marker", nil, nil); !errors.Is(err, testnode.ErrNotFound) {
+			return cmp.Or(err, errors.New("it still exists"))
+		}
+		return nil
+	})
 }
 
 func objectsAreRepairedAndNeverDelayARevocation(s *scene) {
