@@ -51,10 +51,10 @@ func TestDRAClasses(t *testing.T) {
 
 func TestMovingToDRA(t *testing.T) {
 	plan{alone: []scenario{
-		nodeMovesToDRAAndBackWithGPUsInUse,
 		claimWinsAGPUWhileTheDaemonIsDown,
 		bothOfferingGPUsIsRefused,
 		oneInstallServesBothKindsOfNode,
+		nodeMovesToDRAAndBackWithGPUsInUse, // last, because it leaves claims prepared in the stopped driver
 	}}.run(t)
 }
 
