@@ -69,7 +69,7 @@ func waitingRequestBeatsAPendingPod(s *scene) {
 	s.DiscardPod(jobs[0].Namespace, jobs[0].Pod)
 	s.awaitPods(testnode.SlaveNamespace, "placeholders with a GPU", 1, func(pod corev1.Pod) bool { return isPlaceholder(pod) && pod.Spec.NodeName != "" })
 	s.wantPending(pending)
-	outlastSchedulerBackoff() // the other placeholders have just been refused a second time
+	time.Sleep(10 * time.Second) // the other placeholders have been refused again, perhaps several times, and this is the longest back-off
 	outlastSchedulerBackoff()
 	s.DiscardPod(jobs[1].Namespace, jobs[1].Pod)
 	s.wantOnly(c, s.wantServed(answer(), free)...)

@@ -354,7 +354,7 @@ func daemonWorksWithoutTheCRD(s *scene) {
 	c := s.pod("target", in)
 	s.Exec("kubectl", "delete", "crd", gpuattachment.CRD)
 	attached := s.attach(c, count(2))
-	s.wantText(s.Try("gpuhotplugctl", "doctor").Stdout, "lacks the CRD")
+	s.Await("the daemon's watch has noticed", func() error { return s.doctor().has("quota", api.CheckWarn, "lacks the CRD") })
 
 	s.permitSelfService()
 	s.Await("doctor has the daemon find the CRD", func() error {
