@@ -52,10 +52,10 @@ func (p *Pool) CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) 
 // and waits until the driver has prepared all of their devices.
 func (p *Pool) CreateClaimingSlaves(ctx context.Context, spec Spec, selections []Selection) ([]Reservation, error) {
 	class := cmp.Or(p.DeviceClass(spec), driverClass(spec.Resource)) // the node may have just changed to the device plugin
-	if err := p.dra.CheckClass(ctx, class); err != nil {
-		return nil, err
-	}
 	inputs, err := p.takePrefetched(ctx)
+	if err == nil && inputs.goodClass != class {
+		err = p.dra.CheckClass(ctx, class)
+	}
 	if err != nil {
 		return nil, err
 	}

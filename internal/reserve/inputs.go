@@ -16,6 +16,8 @@ type podInputs struct {
 	node    *corev1.Node
 	image   string
 	options Options
+	// goodClass is the default DeviceClass, if that has been checked and can be used.
+	goodClass string
 }
 
 // Prefetch starts to fetch the inputs of a [Pool.CreateSlaves] that is about to follow. CreateSlaves uses the most
@@ -43,6 +45,13 @@ func (p *Pool) fetchInputs(ctx context.Context) (inputs podInputs, err error) {
 	var imageErr error
 	var fetching sync.WaitGroup
 	fetching.Go(func() { inputs.image, imageErr = inputs.options.Image(ctx) })
+	if class := p.DeviceClass(Spec{}); class != "" {
+		fetching.Go(func() {
+			if p.dra.CheckClass(ctx, class) == nil { // otherwise a request for that class checks again, and gets the error
+				inputs.goodClass = class
+			}
+		})
+	}
 	inputs.node, err = p.cluster.Node(ctx)
 	if fetching.Wait(); err == nil {
 		err = errors.Join(refuseCordoned(inputs.node), refuseByNodeMetadata(inputs.node))

@@ -14,7 +14,7 @@ import (
 const (
 	// verifyInterval is the time between two checks of what offers the node's GPUs. They call neither the kubelet nor the API server
 	// unless that has changed.
-	verifyInterval = 2 * time.Second
+	verifyInterval = 10 * time.Second
 	// restartTime is how long the device plugin or the DRA driver may be away from a node that runs both, before the other one counts.
 	restartTime = time.Minute
 )

@@ -25,7 +25,7 @@ const slaveClaims = testnode.DRAPath + "/namespaces/" + testnode.SlaveNamespace 
 // dra takes half as many samples as the other sections, because each detach takes seconds.
 func (b *bench) dra() {
 	restore := b.disableNRI()
-	b.interleave((b.rounds+1)/2, trial{wanted: true, run: b.prepareClaim}, trial{wanted: true, run: b.attachByClaim})
+	b.interleave((b.rounds+1)/2, trial{wanted: true, run: b.prepareClaim}, trial{wanted: true, run: b.prepareAsNode}, trial{wanted: true, run: b.attachByClaim})
 	restore()
 	b.restWith(b.GPUs, withDRA)
 }
@@ -67,6 +67,35 @@ func (b *bench) prepareClaim() {
 				c.awaitDeallocated(changes)
 			})
 			b.must(b.API(http.MethodDelete, slaveClaims+"/"+claim.Name, nil, nil))
+		})
+	})
+}
+
+// prepareAsNode times the same with the daemon's credential, as the reference for the device plugin does. The admission policies
+// then apply, and they make the client create the pod first, since that must own the claim.
+func (b *bench) prepareAsNode() {
+	pod := b.slave.DeepCopy()
+	pod.Name = "bare-gpu-" + strings.ToLower(rand.Text()[:10])
+	claim := &resourcev1.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Name: pod.Name + "." + b.Node.Name, Labels: map[string]string{"gpuhotplug.io/node": b.Node.Name}}}
+	claim.Spec.Devices.Requests = []resourcev1.DeviceRequest{{Name: "gpu", Exactly: &resourcev1.ExactDeviceRequest{
+		DeviceClassName: testnode.GPUClass, Selectors: []resourcev1.DeviceSelector{{CEL: &resourcev1.CELDeviceSelector{Expression: "device.driver == 'gpu.nvidia.com'"}}},
+	}}}
+	pod.Spec.ResourceClaims[0].ResourceClaimName = &claim.Name
+	b.withoutDaemon(func() {
+		b.withBare(testnode.Credential, testnode.SlaveNamespace, func(c *bare) {
+			b.timed(preparation+asNode, func() {
+				answer, err := c.send(http.MethodPost, c.url, pod)
+				b.must(err)
+				defer answer.Close()
+				var created metav1.PartialObjectMetadata
+				b.must(json.NewDecoder(answer).Decode(&created))
+				claim.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Pod", Name: pod.Name, UID: created.UID}}
+				b.must(discard(c.send(http.MethodPost, c.server+slaveClaims, claim)))
+				c.await([]*corev1.Pod{pod}, admitted)
+				c.awaitPrepared(pod)
+			})
+			b.settle()
+			b.DiscardPod(testnode.SlaveNamespace, pod.Name)
 		})
 	})
 }

@@ -47,6 +47,7 @@ const (
 	noObjects  = ", without a GPUAttachment"
 	underQuota = ", with a GPUAttachment under a quota"
 	withDRA    = ", with DRA"
+	asNode     = ", with the daemon's credential"
 	slowInit   = ", slow nvmlInit"
 )
 
@@ -112,6 +113,7 @@ func (r *results) rows() []row {
 		r.addedTo(firstCall, 1.2), r.addedTo(laterCall, 1.0/10),
 		r.against(handover, attachBeside, 50, 3),
 		r.plain(preparation), r.against(attach+withDRA, preparation, 50, 1.4), r.byPhase(attach+withDRA),
+		r.plain(preparation+asNode), r.against(attach+withDRA, preparation+asNode, 50, 1.4),
 		r.plain(deallocation), r.against(detach+withDRA, deallocation, 50, 0), r.byPhase(detach+withDRA),
 		r.profile(preparation), r.profile(attach+withDRA),
 		r.others,
