@@ -76,7 +76,7 @@ func (b *bench) prepareClaim() {
 func (b *bench) prepareAsNode() {
 	pod := b.slave.DeepCopy()
 	pod.Name = "bare-gpu-" + strings.ToLower(rand.Text()[:10])
-	claim := &resourcev1.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Name: pod.Name + "." + b.Node.Name, Labels: map[string]string{"gpuhotplug.io/node": b.Node.Name}}}
+	claim := &resourcev1.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Name: pod.Name + "." + b.Name, Labels: map[string]string{"gpuhotplug.io/node": b.Name}}}
 	claim.Spec.Devices.Requests = []resourcev1.DeviceRequest{{Name: "gpu", Exactly: &resourcev1.ExactDeviceRequest{
 		DeviceClassName: testnode.GPUClass, Selectors: []resourcev1.DeviceSelector{{CEL: &resourcev1.CELDeviceSelector{Expression: "device.driver == 'gpu.nvidia.com'"}}},
 	}}}
