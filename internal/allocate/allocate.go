@@ -105,7 +105,8 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 	} else if err != nil {
 		return node, err
 	}
-	// The queue's rules go by the entry. The slave pod keeps the pod's own policy, with which it can still preempt for CPU or memory.
+	// With DRA, the queue must not expect a preemption to free a GPU. The slave pod still gets the target's preemption policy,
+	// because the scheduler can preempt for its CPU or memory.
 	t.entry.spec.Priority.Preempts = t.request.Pod.Priority.Preempts && t.allocator.deps.Pool.CanPreempt()
 	defer func() { t.entry.capacity = len(idsOf(node.allocatable, t.entry.Resource)) }()
 	if t.request.DeviceClass != "" && t.allocator.deps.Pool.DeviceClass(t.entry.spec) == "" { // the node can change while a request waits

@@ -170,7 +170,7 @@ func (a *Allocator) resourceFor(askedClass, asked string, devices []reserve.Devi
 	if err != nil {
 		return "", err
 	}
-	return resource, reserve.CheckClass(a.deps.Pool.DeviceClass(reserve.Spec{DeviceClass: askedClass, Resource: resource}), resource)
+	return resource, reserve.CheckClassOffers(a.deps.Pool.DeviceClass(reserve.Spec{DeviceClass: askedClass, Resource: resource}), resource)
 }
 
 // chooseResource returns the resource name to reserve. asked may be empty if the devices have only one.

@@ -158,7 +158,7 @@ func (m *Manager) finishDetach(ctx context.Context, r request, record func() (le
 
 // isBeingKilled reports whether a's GPU has a holder that was signalled, and may still exit.
 func isBeingKilled(a ledger.Attachment, holders []api.Process) bool {
-	// A later phase has no time limit, and its GPU's holder belongs to another attachment.
+	// Only the phase Revoking has a deadline for the kill. If a released GPU has a holder, that process belongs to another attachment.
 	return a.Phase == ledger.Revoking && a.Revocation.OnBusy == ledger.Kill && !a.KillTimedOut() &&
 		slices.ContainsFunc(reconcile.HoldersOf(holders, a), reconcile.CanSignal)
 }

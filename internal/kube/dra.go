@@ -1,6 +1,10 @@
 package kube
 
-import "strings"
+import (
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+)
 
 // These name what gpuhotplug uses of Dynamic Resource Allocation (DRA).
 const (
@@ -33,3 +37,18 @@ func DRAPermissions() []Permission {
 
 // PreStopCommand is the preStop hook of a slave pod with a claim. It runs the sandbox image's only program once more, which never exits.
 const PreStopCommand = "/proc/1/exe"
+
+// ResolveClaim returns the name of the ResourceClaim behind an entry in a pod's spec, or "" if there is none.
+func ResolveClaim(pod *corev1.Pod, entry string) string {
+	for _, c := range pod.Spec.ResourceClaims {
+		if c.Name == entry && c.ResourceClaimName != nil {
+			return *c.ResourceClaimName
+		}
+	}
+	for _, c := range pod.Status.ResourceClaimStatuses { // these were made from templates
+		if c.Name == entry && c.ResourceClaimName != nil {
+			return *c.ResourceClaimName
+		}
+	}
+	return ""
+}

@@ -79,21 +79,15 @@ func (c *cluster) owners(ctx context.Context) (map[deviceID]podName, error) {
 
 // claimsOf returns a pod's ResourceClaims by the names that its spec gives them. It leaves out those that do not exist yet.
 func (c *cluster) claimsOf(ctx context.Context, pod *corev1.Pod) (map[string]*resourcev1.ResourceClaim, error) {
-	names := map[string]*string{}
-	for _, entry := range pod.Spec.ResourceClaims {
-		names[entry.Name] = entry.ResourceClaimName
-	}
-	for _, fromTemplate := range pod.Status.ResourceClaimStatuses {
-		names[fromTemplate.Name] = fromTemplate.ResourceClaimName
-	}
 	claims, from := map[string]*resourcev1.ResourceClaim{}, collection{claimResource, pod.Namespace}
-	for entry, name := range names {
-		if name == nil {
+	for _, entry := range pod.Spec.ResourceClaims {
+		name := kube.ResolveClaim(pod, entry.Name)
+		if name == "" {
 			continue
 		}
 		var claim resourcev1.ResourceClaim
-		if err := from.failure("get", decode(from.on(c.client.Get()).Suffix(*name).Do(ctx), &claim)); err == nil {
-			claims[entry] = &claim
+		if err := from.failure("get", decode(from.on(c.client.Get()).Suffix(name).Do(ctx), &claim)); err == nil {
+			claims[entry.Name] = &claim
 		} else if !errors.Is(err, api.ErrNotFound) {
 			return nil, err
 		}

@@ -21,7 +21,7 @@ const (
 	// schedulerLag is how long a pod may be unschedulable before we give up on it.
 	// The scheduler can learn that a GPU is free a moment later than the kubelet does.
 	schedulerLag = 400 * time.Millisecond
-	// claimLag is schedulerLag for a claim. The kubelet frees a GPU before it reports that its pod has ended,
+	// claimLag replaces schedulerLag for a pod with a claim. The kubelet frees a GPU before it reports that its pod has ended,
 	// and a controller must then deallocate that pod's claim.
 	claimLag = 3 * time.Second
 )

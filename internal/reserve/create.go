@@ -53,8 +53,8 @@ func (p *Pool) CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) 
 func (p *Pool) CreateClaimingSlaves(ctx context.Context, spec Spec, selections []Selection) ([]Reservation, error) {
 	class := cmp.Or(p.DeviceClass(spec), driverClass(spec.Resource)) // the node may have just changed to the device plugin
 	inputs, err := p.takePrefetched(ctx)
-	if err == nil && inputs.goodClass != class {
-		err = p.dra.CheckClass(ctx, class)
+	if err == nil {
+		err = p.checkClass(ctx, inputs, class)
 	}
 	if err != nil {
 		return nil, err
@@ -94,7 +94,7 @@ func (p *Pool) CreatePlaceholder(ctx context.Context, spec Spec) (string, error)
 	if err != nil {
 		return "", err
 	}
-	class, selection, err := p.selectAny(ctx, spec, 1)
+	class, selection, err := p.selectAny(ctx, inputs, spec, 1)
 	if err != nil {
 		return "", err
 	}
@@ -107,7 +107,7 @@ func (p *Pool) DryRun(ctx context.Context, spec Spec, gpus int) error {
 	if err != nil {
 		return err
 	}
-	class, selection, err := p.selectAny(ctx, spec, gpus)
+	class, selection, err := p.selectAny(ctx, inputs, spec, gpus)
 	if err == nil && class == "" {
 		err = checkAdvertised(inputs.node, spec.resource(), gpus)
 	}
@@ -118,7 +118,7 @@ func (p *Pool) DryRun(ctx context.Context, spec Spec, gpus int) error {
 }
 
 // selectAny returns the class and the selection with which a slave pod can get any devices of the spec's resource.
-func (p *Pool) selectAny(ctx context.Context, spec Spec, gpus int) (class string, _ Selection, _ error) {
+func (p *Pool) selectAny(ctx context.Context, inputs podInputs, spec Spec, gpus int) (class string, _ Selection, _ error) {
 	selection := Selection{Count: gpus}
 	if class = p.DeviceClass(spec); class == "" {
 		return "", selection, nil
@@ -129,7 +129,7 @@ func (p *Pool) selectAny(ctx context.Context, spec Spec, gpus int) (class string
 			selection.Among = append(selection.Among, d.ID)
 		}
 	}
-	return class, selection, cmp.Or(err, p.dra.CheckClass(ctx, class))
+	return class, selection, cmp.Or(err, p.checkClass(ctx, inputs, class))
 }
 
 // create creates one slave pod, and its claim if there is a class. It also returns the pod's name after an error.

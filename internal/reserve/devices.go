@@ -55,7 +55,7 @@ func (p *Pool) detect(ctx context.Context) (devices []Device, usesDRA bool, err 
 }
 
 // DeviceClass returns the class from which a slave pod would claim its GPUs, or "" if the node uses the device plugin.
-// It goes by the last [Pool.Allocatable] that could tell.
+// It makes no call, and relies on what the last successful detection found.
 func (p *Pool) DeviceClass(spec Spec) string {
 	switch {
 	case !p.usesDRA.Load():
@@ -86,8 +86,8 @@ func OfClass(devices []Device, class string) []Device {
 	return devices
 }
 
-// CheckClass fails if a class is one of the driver's own, and has no device of the resource.
-func CheckClass(class, resource string) error {
+// CheckClassOffers fails if a DeviceClass that comes with the driver cannot offer the resource. It accepts every other class.
+func CheckClassOffers(class, resource string) error {
 	if isDriverClass(class) && class != driverClass(resource) {
 		return api.Errorf(api.ErrInvalid, "DeviceClass %s selects no %s: ask for class %s, or for another resource", class, resource, driverClass(resource))
 	}
@@ -112,12 +112,13 @@ func (p *Pool) Allocations(ctx context.Context) (Allocations, error) {
 		claimed = append(claimed, Allocation{DeviceID: use.UUID, Namespace: use.Namespace, Pod: use.Pod, Container: use.Container, Unconfirmed: use.Unconfirmed})
 	}
 	fromPlugin := pluginAllocations(reply, isGPU)
-	// The scheduler keeps separate accounts for the device plugin and for DRA. A slave pod in one does not keep out a pod in the other.
-	return slices.Concat(fromPlugin.withoutSlavesLosingTo(claimed), claimed.withoutSlavesLosingTo(fromPlugin)), nil
+	// The scheduler counts the device plugin's GPUs and DRA's separately. So a slave pod that has a GPU from one of them
+	// does not keep an ordinary pod from getting the same GPU from the other.
+	return slices.Concat(fromPlugin.withoutConflictingSlaves(claimed), claimed.withoutConflictingSlaves(fromPlugin)), nil
 }
 
-// withoutSlavesLosingTo leaves out the slave pods whose GPU an ordinary pod has in others.
-func (all Allocations) withoutSlavesLosingTo(others Allocations) Allocations {
+// withoutConflictingSlaves leaves out each slave pod whose GPU is also allocated to an ordinary pod in others.
+func (all Allocations) withoutConflictingSlaves(others Allocations) Allocations {
 	return slices.DeleteFunc(slices.Clone(all), func(a Allocation) bool {
 		return a.Slave() != "" && slices.ContainsFunc(others, func(b Allocation) bool { return b.Slave() == "" && b.DeviceID == a.DeviceID })
 	})
@@ -125,7 +126,7 @@ func (all Allocations) withoutSlavesLosingTo(others Allocations) Allocations {
 
 // CountClaimed is [dra.Node.CountClaimed].
 func (p *Pool) CountClaimed(ctx context.Context, pod *corev1.Pod, c corev1.Container) (int, error) {
-	if !p.dra.DriverHasRun() { // its claims are for other drivers, and the daemon may lack the permission to read them
+	if !p.dra.DriverHasRun() { // the pod's claims must be for other drivers, and the daemon may lack the permission to read them
 		return 0, nil
 	}
 	return p.dra.CountClaimed(ctx, pod, c)

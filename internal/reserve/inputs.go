@@ -16,8 +16,8 @@ type podInputs struct {
 	node    *corev1.Node
 	image   string
 	options Options
-	// goodClass is the default DeviceClass, if that has been checked and can be used.
-	goodClass string
+	// checkedClass is the default DeviceClass, if that has been checked and can be used.
+	checkedClass string
 }
 
 // Prefetch starts to fetch the inputs of a [Pool.CreateSlaves] that is about to follow. CreateSlaves uses the most
@@ -48,7 +48,7 @@ func (p *Pool) fetchInputs(ctx context.Context) (inputs podInputs, err error) {
 	if class := p.DeviceClass(Spec{}); class != "" {
 		fetching.Go(func() {
 			if p.dra.CheckClass(ctx, class) == nil { // otherwise a request for that class checks again, and gets the error
-				inputs.goodClass = class
+				inputs.checkedClass = class
 			}
 		})
 	}
@@ -57,6 +57,14 @@ func (p *Pool) fetchInputs(ctx context.Context) (inputs podInputs, err error) {
 		err = errors.Join(refuseCordoned(inputs.node), refuseByNodeMetadata(inputs.node))
 	}
 	return inputs, errors.Join(err, imageErr)
+}
+
+// checkClass fails unless a DeviceClass exists and is supported. It does not ask the API server again about the class in inputs.
+func (p *Pool) checkClass(ctx context.Context, inputs podInputs, class string) error {
+	if class == inputs.checkedClass {
+		return nil
+	}
+	return p.dra.CheckClass(ctx, class)
 }
 
 // refuseCordoned is needed because slave pods tolerate every taint, so the scheduler would place them on a cordoned node.

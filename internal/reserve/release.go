@@ -18,7 +18,7 @@ import (
 const (
 	// releaseTimeout is how long a deleted slave pod may take to give up its GPUs.
 	releaseTimeout = 5 * time.Second
-	// unprepareTimeout is that for a pod with a claim, which the kubelet must stop first. That usually takes 2 s.
+	// unprepareTimeout is the same limit for a slave pod with a claim, which the kubelet must stop first. That usually takes 2 s.
 	unprepareTimeout = 15 * time.Second
 )
 

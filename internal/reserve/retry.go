@@ -9,7 +9,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 )
 
-// The kubelet repeats a failed attempt to prepare a claim only after a minute or more, and one to stop a pod after 10 to 15 s.
+// The kubelet repeats a failed attempt to prepare a claim only after a minute or more, and a failed attempt to stop a pod after 10 to 15 s.
 // It also tries again after any change to the pod's annotations, which is how this file shortens both waits.
 
 // retryInterval is the time between two such changes.
@@ -40,23 +40,32 @@ func needsKubelet(s Slave, prepared bool) bool {
 	return s.DeviceClass != "" && s.Admitted && (s.IsLive() && !prepared || !s.Evicted.IsZero())
 }
 
-// retryInKubelet gets and returns the slave pods whose claims are known to be prepared.
-func (p *Pool) retryInKubelet(ctx context.Context, prepared map[string]bool) map[string]bool {
-	next := map[string]bool{}
+// retryInKubelet makes the kubelet sync each slave pod whose claim it has yet to prepare or unprepare.
+// wasPrepared has the slave pods whose claims were known to be prepared, and the result replaces it.
+func (p *Pool) retryInKubelet(ctx context.Context, wasPrepared map[string]bool) map[string]bool {
+	prepared := map[string]bool{}
 	slaves, _ := p.CachedSlaves()
 	list := sync.OnceValues(func() (Allocations, error) { return p.Allocations(ctx) })
 	for name, s := range slaves {
-		// An ordinary stop ends about a second after the grace period.
-		stopping := time.Since(s.Deadline) < retryInterval
-		if next[name] = prepared[name]; !needsKubelet(s, prepared[name]) || stopping || !p.dra.DriverRuns() {
+		prepared[name] = wasPrepared[name]
+		// A deleted pod normally stops about a second after its grace period, so it needs no retry before then.
+		stoppingNormally := time.Since(s.Deadline) < retryInterval
+		if !needsKubelet(s, prepared[name]) || stoppingNormally || !p.dra.DriverRuns() {
 			continue
 		}
-		allocations, listErr := list()
-		client, _, err := p.cluster.Connect(ctx)
-		if next[name] = len(allocations.Of(name)) > 0; needsKubelet(s, next[name]) && listErr == nil && err == nil {
-			patch := map[string]any{"metadata": map[string]any{"annotations": map[string]any{retriedKey: time.Now().UTC().Format(time.RFC3339)}}}
-			_ = client.Patch(ctx, slavesPath+kube.Path(name), patch, nil) // the request that waits for the pod reports what it lacks
+		allocations, err := list()
+		prepared[name] = len(allocations.Of(name)) > 0
+		if err == nil && needsKubelet(s, prepared[name]) {
+			p.triggerSync(ctx, name)
 		}
 	}
-	return next
+	return prepared
+}
+
+// triggerSync changes an annotation of a slave pod. Errors are ignored, because the request that waits for the pod reports its own timeout.
+func (p *Pool) triggerSync(ctx context.Context, slave string) {
+	if client, _, err := p.cluster.Connect(ctx); err == nil {
+		patch := map[string]any{"metadata": map[string]any{"annotations": map[string]any{retriedKey: time.Now().UTC().Format(time.RFC3339)}}}
+		_ = client.Patch(ctx, slavesPath+kube.Path(slave), patch, nil)
+	}
 }

@@ -15,7 +15,8 @@ const (
 	// verifyInterval is the time between two checks of what offers the node's GPUs. They call neither the kubelet nor the API server
 	// unless that has changed.
 	verifyInterval = 10 * time.Second
-	// restartTime is how long the device plugin or the DRA driver may be away from a node that runs both, before the other one counts.
+	// restartTime is how long the device plugin or the DRA driver may be down on a node that runs both,
+	// before we take the other to have replaced it.
 	restartTime = time.Minute
 )
 
@@ -36,7 +37,8 @@ func (p *Pool) verifySlaves(ctx context.Context) {
 	}
 }
 
-// verifyClaim notices a claim that has gone, which takes removing its finalizer unless it is still pending.
+// verifyClaim notices that a slave pod's claim has gone or lost its allocation.
+// A pending claim can simply be deleted. An allocated one goes only if somebody also removes its finalizer.
 func (p *Pool) verifyClaim(ctx context.Context, s Slave) {
 	if _, creating := p.awaitingClaim.Load(s.Name); s.DeviceClass == "" || s.Ended != "" || creating {
 		return
@@ -55,7 +57,8 @@ func (p *Pool) verifyClaim(ctx context.Context, s Slave) {
 }
 
 // verifyKind notices that the node has changed from the device plugin to DRA, or back. It gets and returns stillOffered,
-// which is when the slave pods' own kind was last seen while the DRA driver ran. A proper move to DRA never has such a moment.
+// the last time that the DRA driver ran and the slave pods' reservations were still valid. No pod is marked within restartTime of that.
+// It is zero if the device plugin was stopped before the DRA driver started, so such a change takes effect at the next check.
 func (p *Pool) verifyKind(ctx context.Context, slaves map[string]Slave, stillOffered time.Time) time.Time {
 	if len(slaves) == 0 {
 		return time.Time{}

@@ -5,7 +5,6 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
-	"net/url"
 
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -55,7 +54,7 @@ func attachmentPolicy() []object {
 // removeAttachments deletes a node's GPUAttachments. Its daemon does so too, but may lose its credential first.
 func removeAttachments(ctx context.Context, client *kube.Client, node string) error {
 	var list gpuattachment.List
-	query := url.Values{"labelSelector": {kube.NodeKey + "=" + kube.LabelValue(node)}}
+	query := kube.SelectByNodeLabel(node)
 	// A credential that is refused has been revoked, or is from a release without these objects.
 	if err := client.Get(ctx, gpuattachment.Path("")+"?"+query.Encode(), &list); err != nil && !kube.IsNotServed(err) && !errors.Is(err, api.ErrDenied) {
 		return adminError("list GPUAttachments", err)

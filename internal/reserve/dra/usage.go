@@ -77,7 +77,7 @@ func allocatedGPUs(claim *resourcev1.ResourceClaim) []resourcev1.DeviceRequestAl
 // Unlike [Node.Uses], it covers init containers, admin access and dynamic MIG devices.
 func (n *Node) CountClaimed(ctx context.Context, pod *corev1.Pod, c corev1.Container) (count int, _ error) {
 	for _, named := range c.Resources.Claims {
-		name := claimNameOf(pod, named.Name)
+		name := kube.ResolveClaim(pod, named.Name)
 		if name == "" {
 			continue
 		}
@@ -92,19 +92,4 @@ func (n *Node) CountClaimed(ctx context.Context, pod *corev1.Pod, c corev1.Conta
 		}
 	}
 	return count, nil
-}
-
-// claimNameOf returns the name of the ResourceClaim behind an entry in a pod's spec, or "" if there is none.
-func claimNameOf(pod *corev1.Pod, entry string) string {
-	for _, c := range pod.Spec.ResourceClaims {
-		if c.Name == entry && c.ResourceClaimName != nil {
-			return *c.ResourceClaimName
-		}
-	}
-	for _, c := range pod.Status.ResourceClaimStatuses { // these were made from templates
-		if c.Name == entry && c.ResourceClaimName != nil {
-			return *c.ResourceClaimName
-		}
-	}
-	return ""
 }
