@@ -52,6 +52,15 @@ func (p *Prefetch[T]) forget(key string, j *job[T]) {
 	}
 }
 
+// IsFresh reports whether [Prefetch.Take] would now use the result of earlier work with this key.
+func (p *Prefetch[T]) IsFresh(key string) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.jobs[key].isFresh()
+}
+
+func (j *job[T]) isFresh() bool { return j != nil && time.Since(j.started) <= PrefetchMaxAge }
+
 // Discard drops the result of the work with this key, without waiting for the work to finish.
 func (p *Prefetch[T]) Discard(key string) {
 	p.mu.Lock()
@@ -66,7 +75,7 @@ func (p *Prefetch[T]) Take(key string, fallback func() (T, error)) (T, error) {
 	j := p.jobs[key]
 	delete(p.jobs, key)
 	p.mu.Unlock()
-	if j == nil || time.Since(j.started) > PrefetchMaxAge {
+	if !j.isFresh() {
 		return fallback()
 	}
 	<-j.done

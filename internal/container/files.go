@@ -64,10 +64,13 @@ func (f *Files) Inject(ref Ref) (changed bool, err error) {
 	return f.injections.Take(ref.ID, func() (bool, error) { return f.inject(ref, f.queue.enqueue(ref)) })
 }
 
-// StartInject starts the work of Inject and Advice in the background. Calls that follow soon use its results.
+// StartInject starts the work of Inject and Advice in the background, unless it has just done so. Calls that follow soon use its results.
 func (f *Files) StartInject(ref Ref) {
 	f.prefetchMu.Lock()
 	defer f.prefetchMu.Unlock()
+	if f.injections.IsFresh(ref.ID) {
+		return
+	}
 	first, second := f.queue.enqueue(ref), f.queue.enqueue(ref)
 	f.injections.Start(ref.ID, func() (bool, error) { return f.inject(ref, first) })
 	f.inspections.Start(ref.ID, func() (inspection, error) { return f.inspect(ref, second) })

@@ -74,6 +74,10 @@ func (r *Reconciler) ensureAccess(ctx context.Context, ref container.Ref, list l
 			return result, err
 		}
 	}
+	// Checking the driver's files overlaps with the wait for systemd. Any earlier, it would take CPU time from the slave pod's admission.
+	if list[0].Phase == ledger.Granting {
+		r.deps.Files.StartInject(ref)
+	}
 	if len(rules) > 0 && !confirmed {
 		if err := r.confirmReserved(ctx, list); err != nil {
 			return result, err

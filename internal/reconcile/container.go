@@ -36,7 +36,7 @@ func (r *Reconciler) Check(ctx context.Context, t target.Target, files []device.
 const prepareLimit = 100 * time.Millisecond
 
 // Prepare fails for a container that cannot be handled, before anything is reserved for it.
-// It also starts to inject the driver's files, which then goes on while the slave pods are admitted. It gives no access.
+// For a container's first GPU it also starts to inject the driver's files, which goes on while the slave pods are admitted. It gives no access.
 func (r *Reconciler) Prepare(ctx context.Context, t target.Target) error {
 	brief, cancel := context.WithTimeout(ctx, prepareLimit)
 	defer cancel()
@@ -49,24 +49,23 @@ func (r *Reconciler) Prepare(ctx context.Context, t target.Target) error {
 	if err != nil {
 		return err
 	}
-	grant, _ := r.deps.Ledger.View().GrantTo(t)
-	attached := r.attachments(t).In(ledger.Attached)
-	if len(grant.Devices) == 0 || len(attached) == 0 || attached[0].Waiting != "" { // otherwise this run has been handled before
-		if _, err := r.inspect(ref, nil); err != nil {
-			return err
-		}
-		// With the grant on disk, the files are removed after a crash.
-		brief, cancel := context.WithTimeout(ctx, prepareLimit)
-		defer cancel()
-		if _, err := async.Call(brief, func() (any, error) { return nil, r.deps.Ledger.Sync() }); brief.Err() != nil {
-			return nil // the grant injects them instead
-		} else if err != nil {
-			return err
-		}
-	}
 	r.deps.Devices.Prefetch(ref)
-	r.deps.Files.StartInject(ref)
-	return nil
+	grant, _ := r.deps.Ledger.View().GrantTo(t)
+	if attached := r.attachments(t).In(ledger.Attached); len(grant.Devices) > 0 && len(attached) > 0 && attached[0].Waiting == "" {
+		return nil // this run has been handled before
+	}
+	if _, err := r.inspect(ref, nil); err != nil {
+		return err
+	}
+	// With the grant on disk, the files are removed after a crash.
+	brief, cancel = context.WithTimeout(ctx, prepareLimit)
+	defer cancel()
+	if _, err = async.Call(brief, func() (any, error) { return nil, r.deps.Ledger.Sync() }); brief.Err() != nil {
+		return nil // the grant injects them instead
+	} else if err == nil {
+		r.deps.Files.StartInject(ref)
+	}
+	return err
 }
 
 // IsRunning reports whether a run of a container is still running.
