@@ -17,13 +17,19 @@ import (
 // Allocate reserves all GPUs of the request or none, and returns their attachments, which are in the phase Granting.
 // It returns none if the request has nothing missing any more. It calls prepare once the request is admitted.
 // From then on only the request's deadline stops it.
-func (t *Ticket) Allocate(ctx context.Context, prepare func(context.Context) error) (ledger.Attachments, error) {
+func (t *Ticket) Allocate(ctx context.Context, prepare func(context.Context) error) (_ ledger.Attachments, err error) {
 	admitted, err := t.admit(ctx)
 	if err != nil || len(admitted.attachments) == 0 {
 		return nil, err
 	}
 	a, list := t.allocator, admitted.attachments
-	defer t.setState(served)
+	defer func() {
+		if err != nil && t.entry.waits { // later requests must not pass it while it cleans up
+			t.setState(waiting)
+		} else {
+			t.setState(served)
+		}
+	}()
 	ctx, cancel := t.withTimeout(context.WithoutCancel(ctx))
 	defer cancel()
 	// The quota is acquired in parallel with the reservation, which saves time. It is acquired first if the reservation
@@ -109,10 +115,11 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 	// because the scheduler can preempt for its CPU or memory.
 	t.entry.spec.Priority.Preempts = t.request.Pod.Priority.Preempts && t.allocator.deps.Pool.CanPreempt()
 	defer func() { t.entry.capacity = len(idsOf(node.allocatable, t.entry.Resource)) }()
-	if t.request.DeviceClass != "" && t.allocator.deps.Pool.DeviceClass(t.entry.spec) == "" { // the node can change while a request waits
-		return node, api.Errorf(api.ErrUnsupported, "this node uses the device plugin, which has no DeviceClasses: ask without one")
+	asked := reserve.Spec{Resource: t.request.Resource, DeviceClass: t.request.DeviceClass}
+	if err := reserve.CheckClassesExist(t.allocator.deps.Pool, asked); err != nil { // the node can change while a request waits
+		return node, err
 	}
-	if t.inventory = node.inventory; t.resolved {
+	if t.inventory = node.inventory; t.entry.resolved {
 		return node, nil
 	}
 	var named []device.GPU
@@ -122,9 +129,9 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 			return node, err
 		}
 	}
-	resource, err := t.allocator.resourceFor(t.entry.spec.DeviceClass, t.request.Resource, devices)
+	resource, err := reserve.ResourceFor(t.allocator.deps.Pool, asked, devices)
 	if err == nil {
-		t.entry.Resource, t.entry.named, t.resolved = resource, named, true
+		t.entry.Resource, t.entry.named, t.entry.resolved = resource, named, true
 	}
 	return node, err
 }

@@ -27,9 +27,9 @@ type Placeholders interface {
 
 // Pool is the node's devices as the kubelet and the API server see them. See [reserve.Pool].
 type Pool interface {
+	reserve.ClassChooser
 	Allocatable(context.Context) ([]reserve.Device, error)
 	Allocations(context.Context) (reserve.Allocations, error)
-	DeviceClass(reserve.Spec) string
 	CanPreempt() bool
 	Cordoned(context.Context) (bool, error)
 	Changed() <-chan struct{}

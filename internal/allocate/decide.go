@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/device"
@@ -37,23 +36,6 @@ type plan struct {
 var errInProgress = errors.New("earlier reservations are in progress")
 
 var errBeingReserved = refuse(waiting, "wait longer", "what is free is being reserved for another request")
-
-// refusal is why a request cannot be served now.
-type refusal struct {
-	reason, advice string
-	// state is what the request does if it waits: waiting holds free GPUs for it, and stalled does not.
-	state state
-	// permanent says that it is not worth starting to wait.
-	permanent bool
-}
-
-func (r *refusal) Error() string { return r.reason + ": " + r.advice }
-
-func (r *refusal) Unwrap() error { return api.Errorf(api.ErrInsufficient, "%s", r.Error()) }
-
-func refuse(s state, advice, format string, args ...any) *refusal {
-	return &refusal{reason: fmt.Sprintf(format, args...), advice: advice, state: s}
-}
 
 // decide admits a request or says why not. queue has all requests in order, and may include this one.
 // Requests for which there are enough GPUs reserve at the same time. Otherwise they take turns, so that two never get half each.
@@ -103,7 +85,7 @@ func checkRules(node snapshot, queue []entry, request entry) (plan, error) {
 
 	// A device can be unallocated and still be an attachment's, if its slave pod was lost.
 	available := without(p.free, node.attachments.HasDevice)
-	suitable := without(available, func(id string) bool { return !request.accepts(id) })
+	suitable := filter(available, request.accepts)
 	if len(suitable) < request.Count {
 		return p, explainShortage(node, request, devices, suitable)
 	}
@@ -146,10 +128,10 @@ func before(queue []entry, request entry) []entry {
 
 // waitingAhead returns the waiting requests that this one must not overtake.
 func waitingAhead(queue []entry, request entry, free int, now ledger.Uptime) []entry {
-	return without(before(queue, request), func(e entry) bool {
+	return filter(before(queue, request), func(e entry) bool {
 		// Tenants' requests keep their order: one that has yielded still goes first whenever enough GPUs are free for it.
 		first := !e.yielded(now) || request.fromTenant() && e.fromTenant() && e.Count <= free
-		return e.Resource != request.Resource || e.state != waiting || !first
+		return e.Resource == request.Resource && e.state == waiting && first
 	})
 }
 
@@ -206,7 +188,7 @@ func checkTenantLimits(node snapshot, queue []entry, request entry) error {
 func explainShortage(node snapshot, request entry, devices, suitable []string) error {
 	for _, gpu := range request.named {
 		if !slices.ContainsFunc(suitable, gpu.Is) {
-			ids := without(devices, func(id string) bool { return !gpu.Is(id) })
+			ids := filter(devices, gpu.Is)
 			return refuse(waiting, "choose another, or free it", "GPU %d (%s) is not free (%s)", gpu.Index, gpu.UUID, node.describeOwners(ids))
 		}
 	}
@@ -245,4 +227,8 @@ func (e entry) accepts(id string) bool { return len(e.named) == 0 || e.names(id)
 
 func without[E any](list []E, drop func(E) bool) []E {
 	return slices.DeleteFunc(slices.Clone(list), drop)
+}
+
+func filter[E any](list []E, keep func(E) bool) []E {
+	return without(list, func(e E) bool { return !keep(e) })
 }

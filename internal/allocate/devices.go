@@ -40,7 +40,7 @@ func (a *Allocator) allocatable(ctx context.Context) ([]reserve.Device, error) {
 func (a *Allocator) Capacity(ctx context.Context, resource string) (int, error) {
 	devices, err := a.allocatable(ctx)
 	if err == nil {
-		resource, err = a.resourceFor("", resource, devices)
+		resource, err = reserve.ResourceFor(a.deps.Pool, reserve.Spec{Resource: resource}, devices)
 	}
 	return len(idsOf(devices, resource)), err
 }
@@ -135,12 +135,12 @@ func (node snapshot) resolveNames(selectors []string) (gpus []device.GPU, device
 		if err != nil {
 			return nil, nil, err
 		}
-		found := without(node.inventory, func(g device.GPU) bool { return !matches(g.GPU) })
+		found := filter(node.inventory, func(g device.GPU) bool { return matches(g.GPU) })
 		if len(found) == 0 {
 			return nil, nil, api.Errorf(api.ErrNotFound, "this node has no GPU %q that answers the driver: see `gpuhotplugctl gpus`", text)
 		}
 		gpu := found[0]
-		offered := without(node.allocatable, func(d reserve.Device) bool { return !gpu.Is(d.ID) })
+		offered := filter(node.allocatable, func(d reserve.Device) bool { return gpu.Is(d.ID) })
 		switch {
 		case gpu.IsMIG() || slices.ContainsFunc(idsOf(offered, ""), device.IsReplica):
 			err = api.Errorf(api.ErrUnsupported, "GPU %q is split or shared, and only a whole GPU can be chosen: ask by count and resource", text)
@@ -159,36 +159,4 @@ func (node snapshot) resolveNames(selectors []string) (gpus []device.GPU, device
 		gpus, devices = append(gpus, gpu), append(devices, offered[0])
 	}
 	return gpus, devices, nil
-}
-
-// resourceFor returns the resource name to reserve. If the request names none, its DeviceClass may settle which it is.
-func (a *Allocator) resourceFor(askedClass, asked string, devices []reserve.Device) (string, error) {
-	if asked == "" {
-		devices = reserve.OfClass(devices, a.deps.Pool.DeviceClass(reserve.Spec{DeviceClass: askedClass}))
-	}
-	resource, err := chooseResource(asked, devices)
-	if err != nil {
-		return "", err
-	}
-	return resource, reserve.CheckClassOffers(a.deps.Pool.DeviceClass(reserve.Spec{DeviceClass: askedClass, Resource: resource}), resource)
-}
-
-// chooseResource returns the resource name to reserve. asked may be empty if the devices have only one.
-func chooseResource(asked string, devices []reserve.Device) (string, error) {
-	var names []string
-	for _, d := range devices {
-		names = append(names, d.Resource)
-	}
-	slices.Sort(names)
-	switch names = slices.Compact(names); {
-	case len(names) == 0:
-		return "", api.Errorf(api.ErrUnavailable, "no GPU answers the driver: check nvidia-smi and dmesg on the node")
-	case slices.Contains(names, asked):
-		return asked, nil
-	case asked != "":
-		return "", api.Errorf(api.ErrInvalid, "resource %.80q is not on offer: choose one of %s", asked, strings.Join(names, ", "))
-	case len(names) > 1:
-		return "", api.Errorf(api.ErrInvalid, "this node offers several resources (%s): choose one with --resource, or with \"resource\" on the socket", strings.Join(names, ", "))
-	}
-	return names[0], nil
 }

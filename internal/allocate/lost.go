@@ -31,7 +31,7 @@ func (a *Allocator) runLost(ctx context.Context) {
 		changed := a.deps.Ledger.Changed()
 		lost := lostAttachments(a.deps.Ledger.View().Attachments)
 		if !lost.All(tried.Has) {
-			backoff, retry = wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Steps: math.MaxInt, Cap: LostRetryLimit}, nil
+			backoff, retry, reported = wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Steps: math.MaxInt, Cap: LostRetryLimit}, nil, ""
 		}
 		if tried = lost; len(lost) > 0 && retry == nil {
 			err := a.ReserveLost(ctx)

@@ -50,7 +50,7 @@ func (t *Ticket) preemptionTime(ctx context.Context, failure error) time.Duratio
 func (t *Ticket) planPreemption(ctx context.Context, node snapshot) (grace time.Duration, possible bool) {
 	a, devices := t.allocator, idsOf(node.allocatable, t.entry.Resource)
 	found, owners := len(unallocated(devices, node.allocations)), map[reserve.Allocation]target.Pod{}
-	for _, allocation := range without(node.allocations, func(b reserve.Allocation) bool { return !slices.Contains(devices, b.DeviceID) }) {
+	for _, allocation := range filter(node.allocations, func(b reserve.Allocation) bool { return slices.Contains(devices, b.DeviceID) }) {
 		pod, known := t.owners[allocation]
 		if !known {
 			var err error

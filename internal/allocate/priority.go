@@ -3,7 +3,6 @@ package allocate
 import (
 	"context"
 	"errors"
-	"math"
 	"slices"
 	"time"
 
@@ -20,14 +19,6 @@ const (
 	// pendingCordonPoll is the time between checks for a cordon while all placeholders are pending.
 	pendingCordonPoll = 15 * time.Second
 )
-
-// rank orders the queue. Our own PriorityClass is above all others.
-func (e entry) rank() int32 {
-	if !e.spec.Priority.FromTarget {
-		return math.MaxInt32
-	}
-	return e.spec.Priority.Value
-}
 
 // wantedPlaceholders returns a spec for each GPU that the scheduler should give to the queue next.
 // A placeholder takes any GPU, so a request that names its GPUs gets none. Nor does a request for several GPUs
@@ -142,10 +133,4 @@ func (t *Ticket) wantsPlaceholders(ctx context.Context, cause error) bool {
 	}
 	_, possible := t.planPreemption(ctx, polled.node)
 	return possible
-}
-
-// isShortage reports whether our rules have refused a request only because too few GPUs are free.
-func isShortage(err error) bool {
-	refused, ok := errors.AsType[*refusal](err)
-	return ok && refused.state == waiting
 }

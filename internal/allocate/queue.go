@@ -3,6 +3,7 @@ package allocate
 import (
 	"cmp"
 	"context"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -58,6 +59,8 @@ type entry struct {
 	capacity          int
 	// lacksClass says that the request is stalled because its DeviceClass selects none of the free GPUs.
 	lacksClass bool
+	// resolved says that the entry has its resource and its named GPUs, which needs a call to the kubelet.
+	resolved bool
 	// named are the GPUs that the request asks for. It is empty if any will do.
 	named []device.GPU
 	// selective says that the request may hold every free device while it reserves.
@@ -79,7 +82,20 @@ func (e entry) fromTenant() bool { return e.terms.FromTenant() }
 
 func (e entry) yielded(now ledger.Uptime) bool { return e.blocksUntil != 0 && now >= e.blocksUntil }
 
-// queue has the requests in the order of their priority, and then of their arrival.
+// compareEntries is the order of the queue: by priority, and then by arrival.
+func compareEntries(a, b entry) int {
+	return cmp.Or(cmp.Compare(b.rank(), a.rank()), cmp.Compare(a.Since, b.Since))
+}
+
+// rank is the request's priority. Our own PriorityClass is above all others.
+func (e entry) rank() int32 {
+	if !e.spec.Priority.FromTarget {
+		return math.MaxInt32
+	}
+	return e.spec.Priority.Value
+}
+
+// queue has the requests in the order of [compareEntries].
 type queue struct {
 	mu      sync.Mutex
 	entries []entry
@@ -109,9 +125,7 @@ func (q *queue) update(next func([]entry) (entry, error)) error {
 		return err
 	}
 	i := slices.IndexFunc(q.entries, func(old entry) bool { return old.Request == e.Request })
-	defer func() {
-		slices.SortStableFunc(q.entries, func(a, b entry) int { return cmp.Or(cmp.Compare(b.rank(), a.rank()), cmp.Compare(a.Since, b.Since)) })
-	}()
+	defer func() { slices.SortStableFunc(q.entries, compareEntries) }()
 	if i < 0 {
 		q.entries = append(q.entries, e)
 		return nil
@@ -192,19 +206,8 @@ func (a *Allocator) PruneQueue() {
 	}
 }
 
-func (a *Allocator) storedPlace(request string) (ledger.QueueEntry, bool) {
-	for _, place := range a.deps.Ledger.View().Queue {
-		if place.Request == request {
-			return place, true
-		}
-	}
-	return ledger.QueueEntry{}, false
-}
-
 func (a *Allocator) forgetPlace(request string) {
-	if _, stored := a.storedPlace(request); stored {
-		a.deps.Ledger.Update(func(s *ledger.State) {
-			s.Queue = slices.DeleteFunc(s.Queue, func(place ledger.QueueEntry) bool { return place.Request == request })
-		})
+	if _, stored := a.deps.Ledger.View().PlaceOf(request); stored {
+		a.deps.Ledger.Update(func(s *ledger.State) { s.ForgetPlace(request) })
 	}
 }

@@ -2,6 +2,7 @@ package allocate
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -56,8 +57,6 @@ type Ticket struct {
 	allocator *Allocator
 	request   Request
 	entry     entry
-	// resolved says that the entry has its resource and its named GPUs, which needs a call to the kubelet.
-	resolved bool
 	// inventory is from the last attempt.
 	inventory []device.GPU
 	// timeout is when a reservation is cut short. It is zero for a request without a deadline.
@@ -92,7 +91,7 @@ func (a *Allocator) newTicket(req Request) *Ticket {
 // The ticket's methods take the returned context, which also ends at the request's deadline. The caller must call leave.
 func (a *Allocator) Enqueue(parent context.Context, req Request) (_ context.Context, _ *Ticket, leave func(outcome error), err error) {
 	t := a.newTicket(req)
-	if place, stored := a.storedPlace(req.ID); stored {
+	if place, stored := a.deps.Ledger.View().PlaceOf(req.ID); stored {
 		t.entry.Since, t.entry.Resource, t.entry.state = place.Since, place.Resource, waiting
 	}
 	if req.Terms.FromTenant() {
@@ -122,7 +121,7 @@ func (a *Allocator) Enqueue(parent context.Context, req Request) (_ context.Cont
 	}
 	err = a.queue.update(func(queue []entry) (entry, error) {
 		// Tenants and operators each have this limit, so that tenants cannot fill the queue.
-		if t.entry.waits && len(without(queue, func(e entry) bool { return !e.waits || e.fromTenant() != t.entry.fromTenant() })) >= maxWaiters {
+		if t.entry.waits && len(filter(queue, func(e entry) bool { return e.waits && e.fromTenant() == t.entry.fromTenant() })) >= maxWaiters {
 			return entry{}, api.Errorf(api.ErrUnavailable, "%d requests wait for GPUs already, which is the limit: retry later", maxWaiters)
 		}
 		return t.entry, nil
@@ -138,4 +137,25 @@ func (t *Ticket) withTimeout(ctx context.Context) (context.Context, context.Canc
 		return context.WithCancel(ctx)
 	}
 	return context.WithDeadline(ctx, t.timeout)
+}
+
+// applySettings brings a request from an annotation up to date with the daemon's settings. The request keeps its place.
+func (t *Ticket) applySettings() {
+	if t.request.Current == nil {
+		return
+	}
+	current := t.request.Current()
+	if current.Resource != t.request.Resource {
+		t.request.Resource, t.entry.resolved = current.Resource, false
+	}
+	t.request.Terms = current.Terms
+	t.entry.namespaceLimit, t.entry.blocksUntil = current.NamespaceLimit, t.entry.Since+ledger.Uptime(current.Patience)
+}
+
+// PublicReason says why the request has ended with an error of the kind [api.ErrInsufficient], in words that name no other pod.
+func (t *Ticket) PublicReason(outcome error) string {
+	if _, refused := errors.AsType[*refusal](outcome); !refused && t.publicReason != "" { // it has given up waiting
+		return t.publicReason
+	}
+	return publicReason(outcome)
 }

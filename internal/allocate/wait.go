@@ -14,7 +14,6 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/advice"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
-	"github.com/gpuhotplug/gpuhotplug/internal/quota"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 )
 
@@ -31,33 +30,6 @@ func newRetries() wait.Backoff {
 	return wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Steps: math.MaxInt, Cap: roomPollLimit}
 }
 
-var errCordoned = errors.New("the node is cordoned, which pauses the queue")
-
-// Stalled marks a temporary error that free GPUs would not fix. A request that waits for it holds up no other request.
-func Stalled(err error) error { return stalledError{err} }
-
-type stalledError struct{ error }
-
-func (e stalledError) Unwrap() error { return e.error }
-
-// stateAfter returns what a request does after an error, and false if waiting would not help.
-func (t *Ticket) stateAfter(err error) (state, bool) {
-	if refused, ok := errors.AsType[*refusal](err); ok {
-		return refused.state, !refused.permanent || t.entry.state != arriving
-	}
-	if _, ok := errors.AsType[stalledError](err); ok || errors.Is(err, reserve.ErrNotInClass) {
-		return stalled, true
-	}
-	if isOverQuota(err) {
-		return overLimit, true
-	}
-	temporary := errors.Is(err, api.ErrInsufficient) || errors.Is(err, api.ErrUnavailable) || errors.Is(err, errCordoned)
-	if !t.resolved {
-		return stalled, temporary
-	}
-	return waiting, temporary
-}
-
 // Wait is called after a failed attempt of a request that waits. It returns nil when another attempt is worth making, and otherwise
 // the error for the request's caller. It calls checkTarget twice a second. While GPUs are short, it does not call the API server.
 func (t *Ticket) Wait(ctx context.Context, failure error, checkTarget func(context.Context) error) error {
@@ -66,7 +38,7 @@ func (t *Ticket) Wait(ctx context.Context, failure error, checkTarget func(conte
 		failure = errCordoned
 	}
 	t.holdOff(failure)
-	if _, worthWaiting := t.stateAfter(failure); worthWaiting && t.resolved && ctx.Err() == nil {
+	if _, worthWaiting := t.entry.stateAfter(failure); worthWaiting && t.entry.resolved && ctx.Err() == nil {
 		t.publicReason = publicReason(failure)
 		failure = cmp.Or(t.acquireQuota(ctx, false), failure) // GPUs are held only for a request that could have them
 	}
@@ -103,7 +75,7 @@ func (t *Ticket) checkReady(ctx context.Context, checkTarget func(context.Contex
 		return nil
 	}
 	p, pods, err := t.poll(ctx, checkTarget)
-	if _, worthWaiting := t.stateAfter(err); t.resolved && (err == nil || worthWaiting) {
+	if _, worthWaiting := t.entry.stateAfter(err); t.entry.resolved && (err == nil || worthWaiting) {
 		err = cmp.Or(t.acquireQuota(ctx, true), err)
 	}
 	// Whatever failed before may be different once the rules allow the request again, or once a pod has ended.
@@ -130,13 +102,13 @@ func (t *Ticket) checkReady(ctx context.Context, checkTarget func(context.Contex
 // keepWaiting publishes what the request waits for, or returns the error with which it leaves the queue.
 func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 	a := t.allocator
-	next, worthWaiting := t.stateAfter(cause)
+	next, worthWaiting := t.entry.stateAfter(cause)
 	switch timedOut := t.entry.deadline != 0 && a.deps.Uptime() >= t.entry.deadline || errors.Is(ctx.Err(), context.DeadlineExceeded); {
 	case errors.Is(context.Cause(ctx), api.ErrInsufficient):
 		return context.Cause(ctx)
 	case ctx.Err() != nil && (!timedOut || t.request.Wait == 0):
 		return api.Errorf(api.ErrUnavailable, "the request has left the queue: its caller left, or the daemon is stopping")
-	case !worthWaiting || timedOut && !t.resolved:
+	case !worthWaiting || timedOut && !t.entry.resolved:
 		return cause
 	case timedOut && isOverQuota(cause):
 		return api.Errorf(api.ErrDenied, "waited for %v in vain: %w", t.request.Wait.Round(10*time.Millisecond), cause)
@@ -149,22 +121,12 @@ func (t *Ticket) keepWaiting(ctx context.Context, cause error) error {
 	}
 	t.entry.lacksClass = errors.Is(cause, reserve.ErrNotInClass)
 	t.setState(next)
-	if _, stored := a.storedPlace(t.request.ID); !stored && t.resolved {
+	if _, stored := a.deps.Ledger.View().PlaceOf(t.request.ID); !stored && t.entry.resolved {
 		a.deps.Ledger.Update(func(s *ledger.State) { s.Queue = append(s.Queue, t.entry.QueueEntry) })
 	}
-	place := 1 + len(without(before(a.queue.list(), t.entry), func(e entry) bool { return !e.waits || e.Resource != t.entry.Resource }))
+	place := 1 + len(filter(before(a.queue.list(), t.entry), func(e entry) bool { return e.waits && e.Resource == t.entry.Resource }))
 	async.ReportProgress(ctx, fmt.Sprintf("waiting for %s, place %d in the queue: %s", advice.CountOf(t.entry.Count, "GPU"), place, t.entry.reason))
 	return nil
-}
-
-// reasonOf returns an error's message without the advice, which is not for a request that waits.
-func reasonOf(cause error) string {
-	if refused, ok := errors.AsType[*refusal](cause); ok {
-		return refused.reason
-	} else if exceeded, ok := errors.AsType[*quota.Exceeded](cause); ok {
-		return exceeded.Reason
-	}
-	return advice.OneLine(cause)
 }
 
 func (t *Ticket) nextPoll() time.Duration {
@@ -185,7 +147,7 @@ func (t *Ticket) poll(ctx context.Context, checkTarget func(context.Context) err
 		return plan{}, "", err
 	}
 	polled := a.poll(ctx)
-	if polled.err != nil || !t.resolved {
+	if polled.err != nil || !t.entry.resolved {
 		return plan{}, polled.pods, polled.err
 	}
 	t.polled = polled
@@ -217,10 +179,4 @@ func (t *Ticket) holdOff(failure error) {
 		pause = min(t.retries.Step(), RetryLimit)
 	}
 	t.failure, t.retryAt = failure, time.Now().Add(pause)
-}
-
-// isSchedulerRefusal reports whether the scheduler has no room for a request that our own rules allow.
-func isSchedulerRefusal(err error) bool {
-	_, ours := errors.AsType[*refusal](err)
-	return !ours && errors.Is(err, api.ErrInsufficient)
 }

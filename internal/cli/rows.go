@@ -60,7 +60,7 @@ func gpuRows(gpus []api.GPUStatus, wide bool) table {
 	for _, gpu := range gpus {
 		holders := make([]string, len(gpu.Holders))
 		for i, h := range gpu.Holders {
-			holders[i] = h.Namespace + "/" + h.Pod + "/" + h.Container
+			holders[i] = strings.TrimSuffix(h.Namespace+"/"+h.Pod+"/"+h.Container, "/") // a claim can have a GPU that no container gets
 		}
 		var memory, utilisation string
 		if gpu.Memory != nil {

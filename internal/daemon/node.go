@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"time"
@@ -56,6 +57,8 @@ type node struct {
 	recorder   *kube.Recorder
 	runtime    *cri.Runtime
 	pool       *reserve.Pool
+	// saveDevices is the task from [reserve.Pool.RememberDevices].
+	saveDevices func(context.Context)
 
 	quota       *quota.Controller
 	allocator   *allocate.Allocator
@@ -100,6 +103,7 @@ func newNode(env environment, observers *observers) (*node, error) {
 		return nil, err
 	}
 	n.pool = reserve.NewPool(n.cluster, kubelet, func() reserve.Options { return slavePodOptions(env.config.Get().SlavePod, n.runtime) })
+	n.saveDevices = n.pool.RememberDevices(filepath.Join(cfg.StateDir, "dra-devices.json"), bootID, log)
 	n.recorder = kube.NewRecorder(n.cluster, log)
 	events := func(e target.Event) {
 		if n.recorder.Record(e); observers != nil {
@@ -179,7 +183,7 @@ func (n *node) start() {
 	writeLedger := func(ctx context.Context) { n.ledger.Run(ctx, n.env.log) }
 	var tasks sync.WaitGroup
 	for _, task := range []func(context.Context){
-		writeLedger, n.pool.Run, n.recorder.Run, n.auditor.Run, n.selfService.Run, n.podRequests.Run, n.onDemand.Run,
+		writeLedger, n.saveDevices, n.pool.Run, n.recorder.Run, n.auditor.Run, n.selfService.Run, n.podRequests.Run, n.onDemand.Run,
 		n.nri.Run, n.quota.Run, n.allocator.Run, n.reconciler.Run,
 	} {
 		tasks.Go(func() { task(ctx) })

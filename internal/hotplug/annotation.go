@@ -111,7 +111,7 @@ func (m *Manager) scaleAnnotated(ctx context.Context, want allocate.Request) (ap
 
 // detachAnnotated detaches, without force, what pick chooses of the GPUs that were attached for a pod's annotation.
 func (m *Manager) detachAnnotated(ctx context.Context, pod target.Target, pick func(ledger.Attachments) (ledger.Attachments, error)) (api.Result, error) {
-	return m.detachSurplus(ctx, request{id: ledger.NewID()}, pod, func() (ledger.Attachments, error) {
+	return m.detachSurplus(ctx, newInternalRequest(), pod, func() (ledger.Attachments, error) {
 		annotated := m.attachments().Where(func(a ledger.Attachment) bool { return a.IsAnnotated() && a.Target.WholePod() == pod })
 		if annotated.Any(ledger.Attachment.IsMoveSource) {
 			return nil, api.Errorf(api.ErrUnavailable, "one of the pod's GPUs is being moved, and may yet come back")

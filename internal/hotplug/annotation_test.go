@@ -89,7 +89,7 @@ func TestAnAnnotation(t *testing.T) {
 	})
 	running(t, "does not push out an operator's receipt", func(t *testing.T, s scene) {
 		kept := s.stored().Receipts[0].Request
-		for i := range ledger.MaxReceipts + 2 {
+		for i := range 2*ledger.MaxReceipts + 2 {
 			s.annotate(t, s.c, 1+i%2, "")
 		}
 		if receipts := s.stored().Receipts; len(receipts) != ledger.MaxReceipts || receipts[0].Request != kept {

@@ -74,7 +74,7 @@ func (m *Manager) newRequest(ctx context.Context, r request, req api.AttachReque
 func (m *Manager) resumeAttach(ctx context.Context, id string) (result api.Result, done bool) {
 	receipt, _ := m.receipt(id)
 	if unfinished := m.current(receipt.Attachments).In(ledger.Granting); len(unfinished) > 0 {
-		defer m.deps.Reconciler.BeginRequest(id)()
+		defer m.deps.Reconciler.Requests.Begin(id)()
 		ctx = context.WithoutCancel(ctx)
 		if _, err := m.deps.Reconciler.Grant(ctx, unfinished[0].Target, unfinished); err != nil {
 			m.undo(ctx, unfinished[0].Target, unfinished)
@@ -86,8 +86,8 @@ func (m *Manager) resumeAttach(ctx context.Context, id string) (result api.Resul
 
 // attach serves a request for more GPUs, which may first wait in the queue. The result is empty if nothing was missing.
 func (m *Manager) attach(ctx context.Context, want allocate.Request) (result api.Result, err error) {
-	defer func() { m.reportFailure(want, err) }()
 	ctx, ticket, leave, err := m.deps.Allocator.Enqueue(ctx, want)
+	defer func() { m.reportFailure(want, ticket, err) }()
 	if err != nil {
 		return result, err
 	}
@@ -118,7 +118,7 @@ func (m *Manager) attach(ctx context.Context, want allocate.Request) (result api
 // tryAttach reserves and grants the GPUs now, or fails and leaves nothing behind.
 func (m *Manager) tryAttach(ctx context.Context, want allocate.Request, ticket *allocate.Ticket) (api.Result, error) {
 	r, t, admitted := m.deps.Reconciler, want.Target, false
-	defer r.BeginRequest(want.ID)()
+	defer r.Requests.Begin(want.ID)()
 	list, err := ticket.Allocate(ctx, func(ctx context.Context) error {
 		admitted = true
 		return r.Prepare(ctx, t)
@@ -161,11 +161,11 @@ func (m *Manager) undo(ctx context.Context, t target.Target, aborted ledger.Atta
 }
 
 // reportFailure tells the pod's owner why nothing was attached. For an annotation, package selfservice does that.
-func (m *Manager) reportFailure(want allocate.Request, cause error) {
+func (m *Manager) reportFailure(want allocate.Request, ticket *allocate.Ticket, cause error) {
 	switch {
 	case cause == nil || want.Terms.Annotated:
 	case errors.Is(cause, api.ErrInsufficient): // its message names other tenants' pods
-		m.deps.Events.Warning(want.Target, "GPUAttachFailed", "nothing was attached: this node has too few free GPUs, or no room to reserve them")
+		m.deps.Events.Warning(want.Target, "GPUAttachFailed", "nothing was attached: %s", ticket.PublicReason(cause))
 	default:
 		m.deps.Events.Warning(want.Target, "GPUAttachFailed", "nothing was attached: %s", advice.OneLine(cause))
 	}

@@ -46,7 +46,7 @@ func (m *Manager) Detach(ctx context.Context, req api.DetachRequest) (api.Result
 }
 
 func (m *Manager) isBeingAttached(a ledger.Attachment) bool {
-	return (a.Phase == ledger.Reserving || a.Phase == ledger.Granting && m.deps.Reconciler.IsInFlight(a)) && !a.IsMoveDestination()
+	return (a.Phase == ledger.Reserving || a.Phase == ledger.Granting && m.deps.Reconciler.Requests.IsInFlight(a)) && !a.IsMoveDestination()
 }
 
 // killGrace returns the grace period of a forced request, or nil.
@@ -59,7 +59,7 @@ func killGrace(force bool, grace *api.Duration) *api.Duration {
 
 // checkUnheld fails with [api.ErrBusy] if a process holds one of the GPUs.
 func (m *Manager) checkUnheld(list ledger.Attachments) error {
-	holders, err := m.deps.Reconciler.Holders(list.In(ledger.Attached, ledger.Revoking))
+	holders, err := m.deps.Reconciler.Observer.Holders(list.In(ledger.Attached, ledger.Revoking))
 	if len(holders) > 0 {
 		return m.busy(holders, "nothing was detached")
 	}
@@ -90,9 +90,9 @@ func (m *Manager) recordDetach(r request, chosen ledger.Attachments, force *api.
 			return err
 		}
 		s.Transition(ledger.OnRevoke, chosen, func(a *ledger.Attachment) { a.Revocation = detachRevocation(*a, r, force) })
-		s.AddReceipt(r.id, r.digest, s.Attachments.Where(chosen.Has))
-		receipt, _ := s.ReceiptOf(r.id)
-		recorded = receipt.Attachments
+		if recorded = s.Attachments.Where(chosen.Has).ForReceipt(); !r.isInternal() {
+			s.AddReceipt(r.id, r.digest, recorded)
+		}
 		return nil
 	})
 	return recorded, err
@@ -130,7 +130,7 @@ func takeFromMoves(s *ledger.State, chosen ledger.Attachments, r request) error 
 
 // finishDetach calls record, and then waits for the outcome of the attachments that it returns.
 func (m *Manager) finishDetach(ctx context.Context, r request, record func() (ledger.Attachments, error)) (api.Result, error) {
-	work, done := context.WithoutCancel(ctx), m.deps.Reconciler.BeginRequest(r.id)
+	work, done := context.WithoutCancel(ctx), m.deps.Reconciler.Requests.Begin(r.id)
 	defer func() { done() }()
 	list, err := record()
 	if err != nil {
@@ -152,7 +152,7 @@ func (m *Manager) finishDetach(ctx context.Context, r request, record func() (le
 		if !pause(ctx) {
 			return api.Result{}, errors.Join(api.Errorf(api.ErrUnavailable, "the holders are being ended, and the detach finishes by itself"), m.deps.Ledger.Sync())
 		}
-		done = m.deps.Reconciler.BeginRequest(r.id)
+		done = m.deps.Reconciler.Requests.Begin(r.id)
 	}
 }
 
@@ -170,7 +170,7 @@ func (m *Manager) detachOutcome(r request, list ledger.Attachments, holders []ap
 	if len(kept) > 0 { // the request may have joined an earlier detach, and then still has its receipt
 		m.deps.Ledger.Update(func(s *ledger.State) { s.ForgetReceipt(r.id) })
 	}
-	if len(list) == 0 && r.digest == "" { // an annotation has nothing to detach, and keeps no receipt
+	if len(list) == 0 && r.isInternal() { // nothing has changed
 		return nil
 	}
 	if err := m.deps.Ledger.Sync(); err != nil && len(kept) == 0 {

@@ -99,6 +99,16 @@ func TestOnANodeWithDRA(t *testing.T) {
 		s.wait(time.Minute)
 		s.expect("the holder's GPU has a new slave pod", func() bool { return s.held() && s.slaves[old] == nil && s.slaveOf(s.gpu) != nil })
 	})
+	runningDRA(t, "a lost GPU is reserved again although another is contested", func(_ *testing.T, s scene) {
+		contested := s.world.gpu(s.attach(s.c, 1, false)[0].GPU.UUID)
+		s.change(func() {
+			s.forceDelete(s.slaveOf(s.gpu))
+			s.forceDelete(s.slaveOf(contested))
+			s.unlisted = contested.UUID
+		})
+		s.wait(10 * time.Second)
+		s.expect("only the first is back", func() bool { return s.open() && !s.running(s.c).opens(contested) })
+	})
 	for name, event := range map[string]func(scene){
 		"its claim has gone":            func(s scene) { s.deleteClaim(s.slaveOf(s.gpu)) },
 		"a change to the device plugin": func(s scene) { s.switchKind() },

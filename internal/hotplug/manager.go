@@ -54,6 +54,11 @@ func New(deps Dependencies) *Manager { return &Manager{deps: deps} }
 // request identifies a call that changes something.
 type request struct{ id, digest string }
 
+// newInternalRequest identifies a detach for an annotation or a program in a pod. Nobody retries it by its ID, so it gets no receipt.
+func newInternalRequest() request { return request{id: ledger.NewID()} }
+
+func (r request) isInternal() bool { return r.digest == "" }
+
 // begin locks a request's ID until end is called. params must have their defaults filled in.
 func (m *Manager) begin(ctx context.Context, method, id string, params any) (r request, end func(), err error) {
 	text, err := json.Marshal(params)
@@ -90,12 +95,14 @@ func (m *Manager) current(list ledger.Attachments) ledger.Attachments {
 // Afterwards the ledger has the container's true count.
 func (m *Manager) finishPendingAttaches(ctx context.Context, t target.Target) error {
 	r := m.deps.Reconciler
-	if err := r.AwaitAttaches(ctx, t); err != nil {
+	if err := r.Requests.AwaitAttaches(ctx, t); err != nil {
 		return err
 	}
-	ctx = context.WithoutCancel(ctx)
-	if list := m.attachments().Of(t).Except(r.IsInFlight); len(list.In(ledger.Reserving, ledger.Granting)) > 0 || list.Any(ledger.Attachment.IsMoveSource) {
+	if list := m.attachments().Of(t).Except(r.Requests.IsInFlight); len(list.In(ledger.Reserving, ledger.Granting)) > 0 || list.Any(ledger.Attachment.IsMoveSource) {
 		_ = r.Reconcile(ctx, t) // a step that fails here runs again in the background, which reports it
+		if ctx.Err() != nil {
+			return api.Errorf(api.ErrUnavailable, "an earlier attach or move of the container has not finished in time: retry")
+		}
 	}
 	return r.AdoptOrphans(ctx, t)
 }

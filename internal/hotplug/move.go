@@ -27,7 +27,7 @@ func (m *Manager) Move(ctx context.Context, req api.MoveRequest) (api.Result, er
 		return api.Result{}, err
 	}
 	defer end()
-	defer m.deps.Reconciler.BeginRequest(r.id)()
+	defer m.deps.Reconciler.Requests.Begin(r.id)()
 	if receipt, ok := m.receipt(r.id); ok {
 		return m.finishMove(ctx, r, receipt.Attachments)
 	}
@@ -90,7 +90,7 @@ func (m *Manager) chooseMove(ctx context.Context, from api.DetachRequest, ref ap
 
 // recordMove writes the move to the ledger and returns its destinations, unless a GPU has a holder that will not be killed.
 func (m *Manager) recordMove(r request, sources ledger.Attachments, to target.Target, pod target.Pod, force *api.Duration) (ledger.Attachments, error) {
-	holders, err := m.deps.Reconciler.Holders(sources)
+	holders, err := m.deps.Reconciler.Observer.Holders(sources)
 	if err != nil {
 		return nil, err
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/config"
 	"github.com/gpuhotplug/gpuhotplug/internal/ondemand/podapi"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 func TestOnDemandQueue(t *testing.T) {
@@ -136,6 +137,18 @@ func TestOnDemandLimits(t *testing.T) {
 		n.expectGPUs(stranger.c, 1) // its GPU would not help the waiter
 		first.exit()
 		second.expectRunning(1)
+	})
+	onDemand(t, "the Event of a request that a cap has stopped names that cap", func(t *testing.T, n *podNode) {
+		n.configure(func(c *config.Config) { c.SelfService.MaxPerNamespace = 1 })
+		n.cuda(n.newPod("first"), 1).expectRunning(1)
+		for _, wait := range []time.Duration{0, time.Minute} {
+			_, err := n.m.ServePod(t.Context(), target.PodRequest{Target: n.newPod("second"), Count: 1, Wait: wait, NamespaceLimit: 1})
+			wantError(t, err, api.ErrInsufficient, "may have 1")
+		}
+		n.expect("both Events say so", func() bool {
+			told := n.messagesOf("GPUAttachFailed")
+			return len(told) == 2 && told[0] == told[1] && strings.Contains(told[0], "namespace ml has 1 hot-plugged GPU")
+		})
 	})
 	onDemand(t, "a container that keeps attaching and detaching is slowed down alone", func(t *testing.T, n *podNode) {
 		noisy := n.newPod("noisy")

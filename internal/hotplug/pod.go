@@ -103,20 +103,9 @@ func (m *Manager) KeepForPod(t target.Target, ttl, maxTTL time.Duration) error {
 
 // DetachForPod detaches the GPUs that the container asked for.
 func (m *Manager) DetachForPod(ctx context.Context, t target.Target, force bool) (api.Result, error) {
-	return m.detachOnce(ctx, t, func() (ledger.Attachments, error) {
+	return m.detachSurplus(ctx, newInternalRequest(), t, func() (ledger.Attachments, error) {
 		return m.attachments().Of(t).In(ledger.Attached, ledger.Revoking).Where(ledger.Attachment.IsFromPod).Except(ledger.Attachment.IsMoveSource), nil
 	}, killGrace(force, new(api.Duration(defaultGrace))))
-}
-
-// detachOnce is detachSurplus for a request that nobody retries by its ID. It drops the request's receipt, because such receipts
-// would fill the ledger and slow down each write.
-func (m *Manager) detachOnce(ctx context.Context, t target.Target, pick func() (ledger.Attachments, error), force *api.Duration) (api.Result, error) {
-	r := request{id: ledger.NewID()}
-	result, err := m.detachSurplus(ctx, r, t, pick, force)
-	if _, recorded := m.receipt(r.id); recorded {
-		m.deps.Ledger.Update(func(s *ledger.State) { s.ForgetReceipt(r.id) })
-	}
-	return result, err
 }
 
 // releasable returns the container's GPUs that go back as soon as they are unused.
@@ -126,12 +115,12 @@ func (m *Manager) releasable(t target.Target) ledger.Attachments {
 
 // ReleaseForPod detaches, without force, the GPUs that the container asked for and does not keep.
 func (m *Manager) ReleaseForPod(ctx context.Context, t target.Target) (api.Result, error) {
-	return m.detachOnce(ctx, t, func() (ledger.Attachments, error) { return m.releasable(t), nil }, nil)
+	return m.detachSurplus(ctx, newInternalRequest(), t, func() (ledger.Attachments, error) { return m.releasable(t), nil }, nil)
 }
 
 // IsHeld samples whether a process holds one of the GPUs that [Manager.ReleaseForPod] would detach.
 func (m *Manager) IsHeld(t target.Target) (bool, error) {
-	return m.deps.Reconciler.IsHeld(m.releasable(t))
+	return m.deps.Reconciler.Observer.IsHeld(m.releasable(t))
 }
 
 // IsWanted reports whether a waiting request could use one of the GPUs that [Manager.ReleaseForPod] would detach.

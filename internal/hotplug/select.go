@@ -79,7 +79,7 @@ func (m *Manager) surplus(candidates ledger.Attachments, n int) (ledger.Attachme
 	if n > len(candidates) {
 		return nil, api.Errorf(api.ErrUnavailable, "GPUs are being attached or moved into the container: retry once that is done")
 	}
-	holders, err := m.deps.Reconciler.Holders(candidates)
+	holders, err := m.deps.Reconciler.Observer.Holders(candidates)
 	if err != nil {
 		return nil, err
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/allocate"
+	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -161,6 +162,18 @@ func TestTheQueue(t *testing.T) {
 		s.change(func() { clear(s.down) })
 		s.wait(allocate.RetryLimit + allocate.PollInterval)
 		s.expect("it is served", c.served)
+	})
+	running(t, "keeps a request's turn while it cleans up after a failed attempt", func(t *testing.T, s scene) {
+		first := allocate.Request{ID: "first", Target: s.newPod("first"), Count: 3, Wait: time.Hour, Arrived: ledger.Uptime(s.uptime())}
+		ctx, ticket, leave, err := s.allocator.Enqueue(t.Context(), first)
+		if err == nil {
+			defer leave(nil)
+			_, err = ticket.Allocate(ctx, func(context.Context) error { return api.Errorf(api.ErrUnavailable, "the runtime is down") })
+		}
+		wantError(t, err, api.ErrUnavailable, "the runtime is down")
+		s.wait(time.Millisecond)
+		_, err = s.m.Attach(t.Context(), attachTo(s.c, 1, false))
+		wantError(t, err, api.ErrInsufficient, "kept for 1 earlier request")
 	})
 	full(t, "is only named by a dry run", func(t *testing.T, s scene) {
 		req := attachTo(s.c, 1, false)

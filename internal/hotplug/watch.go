@@ -33,7 +33,7 @@ func (m *Manager) watchTarget(ctx context.Context, t target.Target) (*targetWatc
 // check fails for good once the pod has ended, and with [allocate.Stalled] while the container restarts.
 func (w *targetWatch) check(ctx context.Context) error {
 	r := w.manager.deps.Reconciler
-	if running, err := r.IsRunning(w.ref); running || err != nil {
+	if running, err := r.Observer.IsRunning(w.ref); running || err != nil {
 		return err
 	}
 	if !time.Now().Before(w.nextAsk) {

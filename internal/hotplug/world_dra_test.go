@@ -201,6 +201,15 @@ func (w *world) CreateClaimingSlaves(ctx context.Context, spec reserve.Spec, sel
 			return made, err
 		}
 	}
+	defer func() { // after an error, the slave pods that did succeed have their devices too
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		for i, r := range made {
+			if s := w.slaves[r.Slave]; err != nil && s != nil && s.IsLive() && !w.crashed && !w.down[kubelet] {
+				made[i].DeviceIDs = uuids(s.prepared)
+			}
+		}
+	}()
 	// allOrEnded is true once every slave pod is ready, or one of them never will be.
 	allOrEnded := func(ready func(*slave) bool) func() bool {
 		return func() bool {

@@ -44,6 +44,8 @@ type world struct {
 	changed chan struct{}
 	// finished is an ordinary pod that has ended, which an old kubelet still lists.
 	finished reserve.Allocations
+	// unlisted is a GPU that the scheduler has given to a pod which the kubelet does not list yet.
+	unlisted string
 	cordoned bool
 	// kubeletLag is how long the kubelet still lists a slave pod that the daemon has deleted.
 	kubeletLag time.Duration
@@ -278,7 +280,7 @@ func (w *world) ordinaryOwner(g device.GPU) *pod {
 
 func (w *world) free() []device.GPU {
 	return where(slices.Concat(w.gpus[w.firstChoice:], w.gpus[:w.firstChoice]), func(g device.GPU) bool {
-		return w.slaveOf(g) == nil && w.ordinaryOwner(g) == nil
+		return w.slaveOf(g) == nil && w.ordinaryOwner(g) == nil && g.UUID != w.unlisted
 	})
 }
 

@@ -1,9 +1,12 @@
 package kube
 
 import (
+	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
+	"k8s.io/utils/ptr"
 )
 
 // These name what gpuhotplug uses of Dynamic Resource Allocation (DRA).
@@ -51,4 +54,21 @@ func ResolveClaim(pod *corev1.Pod, entry string) string {
 		}
 	}
 	return ""
+}
+
+// AllocatedGPUs returns the devices of NVIDIA's driver in a claim, which may be nil.
+// Unless request is empty, it returns only those that the claim has for the request of that name.
+func AllocatedGPUs(claim *resourcev1.ResourceClaim, request string) []resourcev1.DeviceRequestAllocationResult {
+	if claim == nil || claim.Status.Allocation == nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(claim.Status.Allocation.Devices.Results), func(r resourcev1.DeviceRequestAllocationResult) bool {
+		name, _, _ := strings.Cut(r.Request, "/") // a subrequest follows the slash
+		return r.Driver != DRADriver || request != "" && name != request
+	})
+}
+
+// IsAdminAccess reports whether a claim has a device only to monitor or manage it. That keeps no other claim from the device.
+func IsAdminAccess(r resourcev1.DeviceRequestAllocationResult) bool {
+	return ptr.Deref(r.AdminAccess, false)
 }

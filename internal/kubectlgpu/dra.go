@@ -3,6 +3,7 @@ package kubectlgpu
 import (
 	"context"
 	"errors"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	resourcev1 "k8s.io/api/resource/v1"
@@ -50,17 +51,9 @@ func (c *cluster) devices(ctx context.Context, node string) (map[string][]device
 	return byNode, nil
 }
 
-// allocatedGPUs leaves out admin access, which keeps no other claim from a GPU.
-func allocatedGPUs(claim *resourcev1.ResourceClaim) (results []resourcev1.DeviceRequestAllocationResult) {
-	if claim.Status.Allocation == nil {
-		return nil
-	}
-	for _, r := range claim.Status.Allocation.Devices.Results {
-		if r.Driver == kube.DRADriver && (r.AdminAccess == nil || !*r.AdminAccess) {
-			results = append(results, r)
-		}
-	}
-	return results
+// exclusiveGPUs is [kube.AllocatedGPUs] without admin access.
+func exclusiveGPUs(claim *resourcev1.ResourceClaim, request string) []resourcev1.DeviceRequestAllocationResult {
+	return slices.DeleteFunc(kube.AllocatedGPUs(claim, request), kube.IsAdminAccess)
 }
 
 // owners returns the pod for which each allocated device is claimed. It has no name unless that pod owns the claim, as a slave pod does.
@@ -71,7 +64,7 @@ func (c *cluster) owners(ctx context.Context) (map[deviceID]podName, error) {
 		if controller := metav1.GetControllerOf(claim); controller != nil {
 			owner.name = controller.Name
 		}
-		for _, r := range allocatedGPUs(claim) {
+		for _, r := range exclusiveGPUs(claim, "") {
 			owners[deviceID{r.Pool, r.Device}] = owner
 		}
 	})

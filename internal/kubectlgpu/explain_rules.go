@@ -186,26 +186,13 @@ func (f facts) ordinaryGPUs() (findings []finding) {
 				c.Name, advice.CountOf(amount(c.Resources.Limits, resource), "GPU"), resource)...)
 		}
 		for _, used := range c.Resources.Claims {
-			if gpus := claimedGPUs(f.claims[used.Name], used.Request); gpus > 0 {
+			if gpus := len(exclusiveGPUs(f.claims[used.Name], used.Request)); gpus > 0 {
 				findings = append(findings, found("in-spec", "", "The spec of container %s uses ResourceClaim %s, which gives it %s.",
 					c.Name, f.claims[used.Name].Name, advice.CountOf(gpus, "GPU"))...)
 			}
 		}
 	}
 	return findings
-}
-
-// claimedGPUs counts the GPUs of one request of a claim, or of all its requests if request is empty. claim may be nil.
-func claimedGPUs(claim *resourcev1.ResourceClaim, request string) (gpus int64) {
-	if claim == nil {
-		return 0
-	}
-	for _, r := range allocatedGPUs(claim) {
-		if name, _, _ := strings.Cut(r.Request, "/"); request == "" || name == request { // a subrequest follows the slash
-			gpus++
-		}
-	}
-	return gpus
 }
 
 // unknownClaims names the claims that may be for GPUs. Only an allocation tells, because a DeviceClass can have any name.

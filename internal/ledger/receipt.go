@@ -49,13 +49,18 @@ func (s *State) AddReceipt(request, digest string, list Attachments) {
 
 // UpdateReceipt replaces the attachments of a request's receipt.
 func (s *State) UpdateReceipt(request string, list Attachments) {
+	if i := s.receiptIndex(request); i >= 0 {
+		s.Receipts[i].Attachments = list.ForReceipt()
+	}
+}
+
+// ForReceipt returns the attachments as a receipt keeps them. Receipts are most of the file, which is rewritten on every change.
+func (list Attachments) ForReceipt() Attachments {
 	list = slices.Clone(list)
-	for i := range list { // receipts are most of the file, which is rewritten on every change
+	for i := range list {
 		list[i].GPU.Files, list[i].GPU.Control, list[i].Revocation = nil, nil, Revocation{}
 	}
-	if i := s.receiptIndex(request); i >= 0 {
-		s.Receipts[i].Attachments = list
-	}
+	return list
 }
 
 // ForgetReceipt lets a request that was undone be tried again.

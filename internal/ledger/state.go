@@ -213,14 +213,6 @@ type GrantedDevice struct {
 	Created bool `json:"file"`
 }
 
-// QueueEntry lets a request get its place in the queue back when it is retried after a restart of the daemon.
-type QueueEntry struct {
-	Request  string `json:"request"`
-	Resource string `json:"resource"`
-	Count    int    `json:"count"`
-	Since    Uptime `json:"sinceUptime"`
-}
-
 // AnnotationRequest is what a pod's annotations last asked for. It is recorded so that it is served only once.
 type AnnotationRequest struct {
 	// Pod has no container.

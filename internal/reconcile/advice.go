@@ -17,7 +17,7 @@ func (r *Reconciler) advise(ref container.Ref, attached ledger.Attachments) []ap
 	warnings := union(r.deps.Devices.Warnings(ref), r.deps.Files.Advice(ref, r.attachments(t).In(ledger.Attached).UUIDs()))
 	add := func(w api.Warning) { warnings = union(warnings, []api.Warning{w}) }
 	for _, a := range attached {
-		if files, err := r.enforced(grant, a.GPU.Files); err != nil {
+		if files, err := r.Observer.enforced(grant, a.GPU.Files); err != nil {
 			r.deps.Log.Warn("cannot tell whether an attachment is enforced", "error", err)
 		} else if len(files) == 0 {
 			add(notEnforced(t, a.GPU.UUID))

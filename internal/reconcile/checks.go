@@ -61,17 +61,17 @@ func (r *Reconciler) checkOwner(ctx context.Context, t target.Target) (result Re
 	if len(list) == 0 {
 		return result, nil
 	}
-	m, round, ask := r.statusOf(t), r.resyncs.Load()+1, r.sharedAllocations
+	status, round, ask := r.statusOf(t), r.resyncs.Load()+1, r.sharedAllocations
 	if !list.All(ledger.Attachment.IsReserved) {
 		result, ask = requeueAfter(WaitPoll), r.deps.Slaves.Allocations
-	} else if m.ownerChecked == round {
+	} else if status.ownerChecked == round {
 		return result, nil
 	}
 	allocations, err := ask(ctx)
 	if err != nil {
 		return result, err
 	}
-	m.ownerChecked = round
+	status.ownerChecked = round
 	for _, a := range list {
 		if slices.Contains(allocations.Of(a.SlavePod), a.DeviceID) {
 			continue
@@ -82,7 +82,7 @@ func (r *Reconciler) checkOwner(ctx context.Context, t target.Target) (result Re
 		case len(otherPods) == 0:
 		case checkErr == nil && slices.ContainsFunc(otherPods, func(b reserve.Allocation) bool { return !b.Unconfirmed }):
 			if !r.startRevoking(ledger.Attachments{a}, ledger.Revocation{Reason: ledger.Taken, OnBusy: ledger.Kill}) {
-				result, m.ownerChecked = requeueAfter(HolderPoll), 0
+				result, status.ownerChecked = requeueAfter(HolderPoll), 0
 				continue
 			}
 			r.deps.Events.Warning(t, "GPUTaken", "%s lost its reservation and went to another pod: processes that hold it are killed", a.GPU.UUID)
@@ -107,7 +107,7 @@ func (r *Reconciler) checkPod(ctx context.Context, t target.Target) (Result, err
 	if len(attached) == 0 {
 		return Result{}, nil
 	}
-	if running, err := r.isTargetRunning(t); running || err != nil {
+	if running, err := r.Observer.isTargetRunning(t); running || err != nil {
 		return Result{}, err
 	}
 	switch pod, err := r.deps.Pods.Pod(ctx, t); {

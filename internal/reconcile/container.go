@@ -54,8 +54,8 @@ func (r *Reconciler) Prepare(ctx context.Context, t target.Target) error {
 	if attached := r.attachments(t).In(ledger.Attached); len(grant.Devices) > 0 && len(attached) > 0 && attached[0].Waiting == "" {
 		return nil // this run has been handled before
 	}
-	if _, err := r.inspect(ref, nil); err != nil {
-		return err
+	if _, err := r.inspect(ref, nil); err != nil || r.attachments(t).Any(ledger.Attachment.IsFromPod) {
+		return err // a container with on-demand GPUs has got the driver's files when it started
 	}
 	// With the grant on disk, the files are removed after a crash.
 	brief, cancel = context.WithTimeout(ctx, prepareLimit)
@@ -68,22 +68,11 @@ func (r *Reconciler) Prepare(ctx context.Context, t target.Target) error {
 	return err
 }
 
-// IsRunning reports whether a run of a container is still running.
-func (r *Reconciler) IsRunning(ref container.Ref) (bool, error) { return r.deps.Processes.Running(ref) }
-
-// isTargetRunning reports whether the run of the container that the ledger knows is still running.
-func (r *Reconciler) isTargetRunning(t target.Target) (bool, error) {
-	if ref, known := r.ref(t); known {
-		return r.deps.Processes.Running(ref)
-	}
-	return false, nil
-}
-
 // locate returns the container's current run, and makes it the one that the ledger knows. It fails with [api.ErrNotFound]
 // if the container is not running. starting is the run that the runtime is about to start, or nil. The caller holds grantLock.
 func (r *Reconciler) locate(ctx context.Context, t target.Target, starting *cri.Container) (container.Ref, error) {
-	old, _ := r.ref(t)
-	if running, err := r.isTargetRunning(t); running || err != nil {
+	old, _ := r.Observer.ref(t)
+	if running, err := r.Observer.isTargetRunning(t); running || err != nil {
 		return old, err
 	}
 	_, ref, err := r.findContainer(ctx, t, starting)
@@ -135,7 +124,7 @@ func (r *Reconciler) recordContainer(ctx context.Context, t target.Target, ref c
 		return err
 	}
 	r.deps.Ledger.Update(func(s *ledger.State) { s.SetGrant(ledger.Grant{Target: t, Container: ledger.Container(ref)}) })
-	m := r.statusOf(t)
-	m.restarted, m.filesChecked = known && len(r.attachments(t).In(ledger.Attached)) > 0, time.Time{}
+	status := r.statusOf(t)
+	status.restarted, status.filesChecked = known && len(r.attachments(t).In(ledger.Attached)) > 0, time.Time{}
 	return nil
 }

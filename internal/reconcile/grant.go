@@ -163,29 +163,29 @@ func (r *Reconciler) restore(ctx context.Context, ref container.Ref, attached le
 	if attached = usable(r.current(attached)).Except(isMislabelled); len(attached) == 0 {
 		return Result{}, relabelErr
 	}
-	m := r.statusOf(t)
+	status := r.statusOf(t)
 	given, err := r.ensureAccess(ctx, ref, attached, false)
-	m.restoring = m.restoring || m.restarted || given.newDevices
+	status.restoring = status.restoring || status.restarted || given.newDevices
 	changed := given.changed
-	if err == nil && (changed || time.Since(m.filesChecked) >= filesInterval) {
+	if err == nil && (changed || time.Since(status.filesChecked) >= filesInterval) {
 		var injected bool
 		injected, err = r.injectFiles(t, ref)
 		changed = changed || injected
 	}
 	if err != nil {
-		m.filesChecked = time.Time{}
+		status.filesChecked = time.Time{}
 		return r.restoreFailed(ref, attached, err), errors.Join(relabelErr, err)
 	}
 	r.setWaiting(attached, "")
-	if changed && m.restoring {
+	if changed && status.restoring {
 		r.deps.Events.Normal(t, "GPURestored", "the container has %v again", attached)
 	} else if changed {
 		r.deps.Events.Warning(t, "GPURepaired", "a device file, grant or driver file of %v had gone, and was put back", attached)
 	}
-	if m.restarted {
+	if status.restarted {
 		r.reportMissingDriverFiles(t, ref)
 	}
-	m.restarted, m.restoring = false, false
+	status.restarted, status.restoring = false, false
 	return Result{Warnings: given.warnings}, relabelErr
 }
 
@@ -210,10 +210,10 @@ func (r *Reconciler) setWaiting(list ledger.Attachments, state api.AttachmentSta
 
 // injectFiles reports whether one of the driver's files was missing. The caller holds grantLock.
 func (r *Reconciler) injectFiles(t target.Target, ref container.Ref) (changed bool, err error) {
-	m := r.statusOf(t)
-	m.filesChecked = time.Time{}
+	status := r.statusOf(t)
+	status.filesChecked = time.Time{}
 	if changed, err = r.deps.Files.Inject(ref); err == nil {
-		m.filesChecked = time.Now()
+		status.filesChecked = time.Now()
 	}
 	return changed, err
 }

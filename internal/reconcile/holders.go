@@ -78,13 +78,13 @@ func (r *Reconciler) searchRevoked(list ledger.Attachments, forRequest bool) (_ 
 	poll = WaitPoll
 	if !list.Any(func(a ledger.Attachment) bool { return needsEveryHolder(a, forRequest) }) {
 		// After an error, the driver's list may let the search succeed.
-		found, err := r.search(list, nil)
+		found, err := r.Observer.search(list, nil)
 		if err == nil && found.allConfirmed() {
 			return found, poll, nil
 		}
 		poll = ResyncInterval / 2
 	}
-	found, err := r.search(list, r.driverPIDs(list))
+	found, err := r.Observer.search(list, r.Observer.driverPIDs(list))
 	return found, poll, err
 }
 

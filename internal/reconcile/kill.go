@@ -20,7 +20,7 @@ func (r *Reconciler) killOverdue(_ context.Context, t target.Target) (result Res
 		case how.OnBusy != ledger.Kill || a.KillTimedOut():
 		case a.IsMoveSource() && !all.HasDestinationOf(a): // the move has failed, so the holders keep their GPU
 		case how.KillAt.IsZero() && how.Grace > 0: // the grace period starts with the first search
-		case how.KillAt.IsZero() && r.IsInFlight(a): // the request must find the holders first, to warn of a main process
+		case how.KillAt.IsZero() && r.Requests.IsInFlight(a): // the request must find the holders first, to warn of a main process
 		case time.Until(how.KillAt) > 0:
 			result = result.Merge(requeueAfter(time.Until(how.KillAt)))
 		default:
@@ -30,7 +30,7 @@ func (r *Reconciler) killOverdue(_ context.Context, t target.Target) (result Res
 	if len(due) == 0 {
 		return result, nil
 	}
-	found, err := r.search(due, nil)
+	found, err := r.Observer.search(due, nil)
 	// A change during the search runs this step again.
 	if !slices.ContainsFunc(found.holders, CanSignal) || len(r.current(due).Unchanged(due)) < len(due) {
 		return result, err

@@ -19,7 +19,6 @@ import (
 
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/async"
-	"github.com/gpuhotplug/gpuhotplug/internal/container"
 	"github.com/gpuhotplug/gpuhotplug/internal/expiry"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
@@ -77,6 +76,10 @@ func requeueAfter(d time.Duration) Result { return Result{RequeueAfter: d} }
 
 // Reconciler reconciles the containers of one node.
 type Reconciler struct {
+	// The steps and package hotplug share these two.
+	Observer Observer
+	Requests *Requests
+
 	deps Dependencies
 	// locks keep a step from running twice at once for a container.
 	locks async.Locks[lockKey]
@@ -84,12 +87,9 @@ type Reconciler struct {
 	resyncs atomic.Uint64
 	// kubeletCalls belongs to sharedAllocations.
 	kubeletCalls singleflight.Group
-	// requestEnded is broadcast when a request in flight ends.
-	requestEnded async.Signal
 	ping         chan struct{}
 
 	mu       sync.Mutex
-	inFlight map[string]bool
 	statuses map[target.Target]*containerStatus
 }
 
@@ -127,7 +127,11 @@ type containerStatus struct {
 
 // New returns a reconciler, which does nothing by itself until [Reconciler.Run] is called.
 func New(deps Dependencies) *Reconciler {
-	return &Reconciler{deps: deps, ping: make(chan struct{}), inFlight: map[string]bool{}, statuses: map[target.Target]*containerStatus{}}
+	return &Reconciler{
+		Observer: Observer{ledger: deps.Ledger, devices: deps.Devices, processes: deps.Processes, driver: deps.Driver, log: deps.Log},
+		Requests: &Requests{ledger: deps.Ledger},
+		deps:     deps, ping: make(chan struct{}), statuses: map[target.Target]*containerStatus{},
+	}
 }
 
 // Reconcile runs every step for a container once, in order. A step that fails does not stop the others.
@@ -148,61 +152,17 @@ func (r *Reconciler) runStep(ctx context.Context, s step, t target.Target) (Resu
 	return s.run(r, ctx, t)
 }
 
-// BeginRequest marks a request as in flight until it calls done. It then grants, clears and releases its own attachments.
-// The background steps leave them alone meanwhile, so that the request gets the results. They are revoked all the same.
-func (r *Reconciler) BeginRequest(request string) (done func()) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.inFlight[request] = true
-	return func() {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		delete(r.inFlight, request)
-		r.requestEnded.Broadcast()
-	}
-}
-
-// IsInFlight reports whether a request in flight is working on the attachment.
-func (r *Reconciler) IsInFlight(a ledger.Attachment) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	switch a.Revocation.Reason {
-	case "", ledger.Undone:
-		return a.Phase != ledger.Attached && r.inFlight[a.Request]
-	case ledger.Detached, ledger.Moving, ledger.Moved:
-		return r.inFlight[a.Revocation.Request]
-	}
-	return false // the daemon's own causes never wait for a request
-}
-
-// AwaitAttaches waits until no request is attaching GPUs to the container.
-func (r *Reconciler) AwaitAttaches(ctx context.Context, t target.Target) error {
-	idle := func() bool {
-		return !r.attachments(t).In(ledger.Reserving, ledger.Granting).Except(ledger.Attachment.IsMoveDestination).Any(r.IsInFlight)
-	}
-	if idle() {
-		return nil
-	}
-	return async.Await(ctx, func(ctx context.Context) error { return r.requestEnded.Until(ctx, idle) })
-}
-
 func (r *Reconciler) attachments(t target.Target) ledger.Attachments {
 	return r.deps.Ledger.View().Attachments.Of(t)
 }
 
 func (r *Reconciler) withoutRequest(t target.Target) ledger.Attachments {
-	return r.attachments(t).Except(r.IsInFlight)
+	return r.attachments(t).Except(r.Requests.IsInFlight)
 }
 
 // current returns attachments as they are now, without those that have left the ledger.
 func (r *Reconciler) current(list ledger.Attachments) ledger.Attachments {
 	return r.deps.Ledger.View().Attachments.Where(list.Has)
-}
-
-// ref returns the run of the container that the ledger knows.
-func (r *Reconciler) ref(t target.Target) (container.Ref, bool) {
-	grant, known := r.deps.Ledger.View().GrantTo(t)
-	return container.Ref(grant.Container), known
 }
 
 // edit changes attachments in memory.

@@ -87,7 +87,7 @@ func (r *Reconciler) cleanUp(ctx context.Context, t target.Target) error {
 		return err
 	}
 	defer unlock()
-	ref, known := r.ref(t)
+	ref, known := r.Observer.ref(t)
 	if !known {
 		return nil
 	}

@@ -190,19 +190,19 @@ const maxCleanupWarnings = 8
 
 // addCleanupWarning keeps a warning for the next request. The step that found it may have run in the background.
 func (r *Reconciler) addCleanupWarning(t target.Target, code, format string, args ...any) {
-	m, w := r.statusOf(t), warning(code, format, args...)
+	status, w := r.statusOf(t), warning(code, format, args...)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !slices.Contains(m.cleanupWarnings, w) {
-		m.cleanupWarnings = append(m.cleanupWarnings[max(0, len(m.cleanupWarnings)+1-maxCleanupWarnings):], w)
+	if !slices.Contains(status.cleanupWarnings, w) {
+		status.cleanupWarnings = append(status.cleanupWarnings[max(0, len(status.cleanupWarnings)+1-maxCleanupWarnings):], w)
 	}
 }
 
 func (r *Reconciler) takeCleanupWarnings(t target.Target) (warnings []api.Warning) {
-	m := r.statusOf(t)
+	status := r.statusOf(t)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	warnings, m.cleanupWarnings = m.cleanupWarnings, nil
+	warnings, status.cleanupWarnings = status.cleanupWarnings, nil
 	return warnings
 }
 

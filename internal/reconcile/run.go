@@ -44,7 +44,7 @@ func (r *Reconciler) Run(ctx context.Context) {
 	last := map[target.Target]inputs{}
 	exits := map[container.Ref]context.CancelFunc{}
 	for resync := time.Tick(ResyncInterval); ; {
-		ledgerChanged, slavesChanged, requestEnded := r.deps.Ledger.Changed(), r.deps.Slaves.Changed(), r.requestEnded.Next()
+		ledgerChanged, slavesChanged, requestEnded := r.deps.Ledger.Changed(), r.deps.Slaves.Changed(), r.Requests.ended.Next()
 		r.finishRebuild()
 		next := r.readInputs()
 		for t, now := range next {
@@ -99,7 +99,7 @@ func (r *Reconciler) dispatch(ctx context.Context, queue taskQueue) {
 		running.Go(func() {
 			defer queue.Done(next)
 			// The step skips attachments that are in flight. Run can miss the end of a short request, so check again.
-			skips := r.attachments(next.target).Any(r.IsInFlight)
+			skips := r.attachments(next.target).Any(r.Requests.IsInFlight)
 			result, err := r.runStep(ctx, steps[next.step], next.target)
 			if skips && !steps[next.step].onEveryChange {
 				result = result.Merge(requeueAfter(WaitPoll))
@@ -141,7 +141,7 @@ func (r *Reconciler) readInputs() map[target.Target]inputs {
 	for _, t := range targetsOf(state, slaves) {
 		grant, _ := state.GrantTo(t)
 		list := state.Attachments.Of(t)
-		in := inputs{container: container.Ref(grant.Container), inFlight: list.Where(r.IsInFlight), rebuilding: state.Rebuilding, slaves: maps.Clone(slaves)}
+		in := inputs{container: container.Ref(grant.Container), inFlight: list.Where(r.Requests.IsInFlight), rebuilding: state.Rebuilding, slaves: maps.Clone(slaves)}
 		in.withoutRequest = list.Except(in.inFlight.Has)
 		own := list.SlavePods()
 		maps.DeleteFunc(in.slaves, func(name string, slave reserve.Slave) bool { return slave.Target != t && !slices.Contains(own, name) })

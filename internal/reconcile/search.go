@@ -12,15 +12,15 @@ import (
 )
 
 // Holders returns the processes that hold the attachments' GPUs. It changes nothing.
-func (r *Reconciler) Holders(list ledger.Attachments) (holders []api.Process, err error) {
+func (o Observer) Holders(list ledger.Attachments) (holders []api.Process, err error) {
 	for _, t := range list.Targets() {
-		if ref, known := r.ref(t); known {
-			r.deps.Devices.Prefetch(ref) // a revocation usually follows
+		if ref, known := o.ref(t); known {
+			o.devices.Prefetch(ref) // a revocation usually follows
 		}
 		// The driver can take seconds or hang, and it usually only adds detail to what /proc shows. ClearHolders asks it in any case.
-		found, err := r.search(list.Of(t), nil)
+		found, err := o.search(list.Of(t), nil)
 		if err != nil || len(found.holders) > 0 {
-			found, err = r.search(list.Of(t), r.driverPIDs(list.Of(t)))
+			found, err = o.search(list.Of(t), o.driverPIDs(list.Of(t)))
 		}
 		if err != nil {
 			return nil, err
@@ -28,26 +28,6 @@ func (r *Reconciler) Holders(list ledger.Attachments) (holders []api.Process, er
 		holders = append(holders, found.holders...)
 	}
 	return holders, nil
-}
-
-// IsHeld samples whether a process holds one of a container's GPUs. It is cheap enough to poll, and false is only a hint.
-func (r *Reconciler) IsHeld(list ledger.Attachments) (bool, error) {
-	if len(list) == 0 {
-		return false, nil
-	}
-	ref, known := r.ref(list[0].Target)
-	if !known {
-		return false, nil
-	}
-	return r.deps.Processes.AnyHolder(ref, sampleQueries(list))
-}
-
-// sampleQueries, unlike planSearch, also counts the holders in a container that can open the GPUs without our grant.
-func sampleQueries(list ledger.Attachments) (queries []container.GPUQuery) {
-	for _, a := range list {
-		queries = append(queries, container.GPUQuery{UUID: a.GPU.UUID, Files: a.GPU.Files})
-	}
-	return queries
 }
 
 // HoldersOf returns the processes among holders that hold one of the attachments' GPUs.
@@ -75,17 +55,17 @@ func (s searchResult) allConfirmed() bool {
 }
 
 // search finds the holders of some GPUs of one container. computing is the driver's list of processes, or nil.
-func (r *Reconciler) search(list ledger.Attachments, computing map[string][]int) (found searchResult, err error) {
-	if found, err = r.planSearch(list); err == nil && len(found.queries) > 0 {
+func (o Observer) search(list ledger.Attachments, computing map[string][]int) (found searchResult, err error) {
+	if found, err = o.planSearch(list); err == nil && len(found.queries) > 0 {
 		found.queries = withComputing(found.queries, computing)
-		found.holders, err = r.deps.Processes.Holders(found.ref, found.queries)
+		found.holders, err = o.processes.Holders(found.ref, found.queries)
 	}
 	return found, err
 }
 
 // planSearch says what to look for. It leaves out GPUs that the container can open without our grant, whose holders are not our concern.
-func (r *Reconciler) planSearch(list ledger.Attachments) (plan searchResult, err error) {
-	state, t := r.deps.Ledger.View(), list[0].Target
+func (o Observer) planSearch(list ledger.Attachments) (plan searchResult, err error) {
+	state, t := o.ledger.View(), list[0].Target
 	grant, known := state.GrantTo(t)
 	if !known {
 		return plan, nil
@@ -101,7 +81,7 @@ func (r *Reconciler) planSearch(list ledger.Attachments) (plan searchResult, err
 			spared := b.Phase == ledger.Revoking && b.Revocation.OnBusy != ledger.Kill && replicas[0].Revocation.OnBusy == ledger.Kill
 			return staying.Has(b) && (sibling || b.IsReserved()) || sibling && spared
 		}).GPUFiles()
-		files, err := r.enforced(grant, subtract(gpu.Files, shared))
+		files, err := o.enforced(grant, subtract(gpu.Files, shared))
 		switch {
 		case err != nil:
 			return plan, err
@@ -109,7 +89,7 @@ func (r *Reconciler) planSearch(list ledger.Attachments) (plan searchResult, err
 			query := container.GPUQuery{UUID: gpu.UUID, Files: files}
 			// The control files count only if they serve no other GPU: no attachment stays, and the container has none of them without us.
 			if len(staying) == 0 {
-				if control, err := r.enforced(grant, gpu.Control); err != nil {
+				if control, err := o.enforced(grant, gpu.Control); err != nil {
 					return plan, err
 				} else if len(control) == len(gpu.Control) {
 					query.Control = control
@@ -124,11 +104,11 @@ func (r *Reconciler) planSearch(list ledger.Attachments) (plan searchResult, err
 }
 
 // enforced returns the device files that the container can open only by our grant.
-func (r *Reconciler) enforced(grant ledger.Grant, files []device.File) ([]device.File, error) {
+func (o Observer) enforced(grant ledger.Grant, files []device.File) ([]device.File, error) {
 	if len(subtract(files, grant.Rules())) == 0 {
 		return files, nil
 	}
-	allowed, err := r.deps.Devices.Allowed(container.Ref(grant.Container), files)
+	allowed, err := o.devices.Allowed(container.Ref(grant.Container), files)
 	// A device filter that cannot be read must not hold up a detach. Counting every holder keeps the GPU reserved while it is in use.
 	if errors.Is(err, api.ErrUnsupported) {
 		return files, nil
@@ -136,7 +116,7 @@ func (r *Reconciler) enforced(grant ledger.Grant, files []device.File) ([]device
 		return nil, err
 	}
 	// A device that was granted during the call is in the ledger by now.
-	latest, _ := r.deps.Ledger.View().GrantTo(grant.Target)
+	latest, _ := o.ledger.View().GrantTo(grant.Target)
 	return filter(files, func(f device.File) bool {
 		return grant.Allows(f) || latest.Allows(f) || !allowed[slices.Index(files, f)]
 	}), nil
@@ -147,10 +127,10 @@ func notEnforced(t target.Target, gpu string) api.Warning {
 }
 
 // driverPIDs returns the driver's list of processes. A broken driver is no error, since it must not keep an unused GPU reserved.
-func (r *Reconciler) driverPIDs(list ledger.Attachments) map[string][]int {
-	computing, err := r.deps.Driver.Computing(list.UUIDs())
+func (o Observer) driverPIDs(list ledger.Attachments) map[string][]int {
+	computing, err := o.driver.Computing(list.UUIDs())
 	if err != nil {
-		r.deps.Log.Debug("looking for holders without the driver's list", "error", err)
+		o.log.Debug("looking for holders without the driver's list", "error", err)
 	}
 	return computing
 }

@@ -15,8 +15,10 @@ type Device struct{ Resource, ID string }
 
 // Allocation is a device that the kubelet has given to a container.
 type Allocation struct {
-	DeviceID                  string
-	Namespace, Pod, Container string
+	DeviceID       string
+	Namespace, Pod string
+	// Container is empty if the pod's claim has the device, but gives it to none of the containers.
+	Container string
 	// Unconfirmed says that the container may have only admin access to the device, since its claim could not be read.
 	Unconfirmed bool
 }

@@ -1,6 +1,7 @@
 package reserve
 
 import (
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -34,7 +35,7 @@ func waitThrough(t *testing.T, kubelet *fakeKubelet, wait func(*testing.T, *Pool
 }
 
 func forDevices(t *testing.T, p *Pool) error {
-	return p.awaitDevices(t.Context(), []Reservation{{Slave: "s"}}, 1)
+	return p.awaitDevices(t.Context(), []Reservation{{Slave: "s"}}, []Selection{{Count: 1}})
 }
 
 func forRelease(t *testing.T, p *Pool) error {
@@ -57,6 +58,23 @@ func TestWaitingForDevices(t *testing.T) {
 	testenv.WantError(t, waitThrough(t, withAllocation(), forDevices, unscheduled, pending), api.ErrUnavailable, "not admitted in time")
 	testenv.WantError(t, waitThrough(t, withAllocation(), forDevices, pending, Slave{}), api.ErrUnavailable, "it was deleted")
 	testenv.WantError(t, waitThrough(t, withAllocation(), forDevices, Slave{Name: "s", Admitted: true, Evicted: time.Now()}), api.ErrUnavailable, "it was deleted")
+}
+
+func TestAPodThatIsRefusedDoesNotCostTheOthersTheirDevices(t *testing.T) {
+	reservations := []Reservation{{Slave: "admitted"}, {Slave: "s"}}
+	kubelet := withAllocation() // it lists a device for a pod that it has yet to admit
+	kubelet.pods = append(kubelet.pods, podWith(kube.SlaveNamespace, "admitted", gpus("1")))
+	err := waitThrough(t, kubelet, func(t *testing.T, p *Pool) error {
+		p.cache.write(func(slaves map[string]Slave, _ error) error {
+			slaves["admitted"] = Slave{Name: "admitted", Admitted: true}
+			return nil
+		})
+		return p.awaitDevices(t.Context(), reservations, []Selection{{Count: 1}, {Count: 1}})
+	}, unscheduled)
+	testenv.WantError(t, err, api.ErrInsufficient, "no room for a slave pod")
+	if !slices.Equal(reservations[0].DeviceIDs, []string{"1"}) || reservations[1].DeviceIDs != nil {
+		t.Errorf("got %v", reservations)
+	}
 }
 
 func TestAnAdmittedPodWithoutADeviceFailsWithoutFloodingTheKubelet(t *testing.T) {

@@ -19,7 +19,16 @@ import (
 
 const dryRunQuery = "?dryRun=All"
 
-// Reservation is a slave pod and the GPUs that the kubelet gave it.
+// Selection is what one slave pod asks for: Count devices.
+type Selection struct {
+	Count int
+	// Class is the DeviceClass of the pod's claim, and Among has the IDs of the devices that the claim may get.
+	// The device plugin uses neither.
+	Class string
+	Among []string
+}
+
+// Reservation is a slave pod and the GPUs that the kubelet gave it. DeviceIDs is empty unless the pod has all that it asked for.
 type Reservation struct {
 	Slave     string
 	DeviceIDs []string
@@ -38,10 +47,7 @@ func (p *Pool) CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) 
 	if err := checkAdvertised(inputs.node, spec.resource(), pods*gpusEach); err != nil {
 		return nil, err
 	}
-	reservations, err := p.createAll(ctx, inputs, spec, slices.Repeat([]Selection{{Count: gpusEach}}, pods), "")
-	if err == nil {
-		err = p.awaitDevices(ctx, reservations, gpusEach)
-	}
+	reservations, err := p.createAll(ctx, inputs, spec, slices.Repeat([]Selection{{Count: gpusEach}}, pods))
 	if errors.Is(err, api.ErrInsufficient) {
 		err = cmp.Or(p.checkSchedulerView(ctx, inputs.node, spec.resource()), err)
 	}
@@ -49,7 +55,7 @@ func (p *Pool) CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) 
 }
 
 // CreateClaimingSlaves is like [Pool.CreateSlaves] for a node with DRA. It creates a slave pod and a claim for each selection,
-// and waits until the driver has prepared all of their devices.
+// with the spec's class, and waits until the driver has prepared all of their devices.
 func (p *Pool) CreateClaimingSlaves(ctx context.Context, spec Spec, selections []Selection) ([]Reservation, error) {
 	class := cmp.Or(p.DeviceClass(spec), driverClass(spec.Resource)) // the node may have just changed to the device plugin
 	inputs, err := p.takePrefetched(ctx)
@@ -59,22 +65,25 @@ func (p *Pool) CreateClaimingSlaves(ctx context.Context, spec Spec, selections [
 	if err != nil {
 		return nil, err
 	}
-	reservations, err := p.createAll(ctx, inputs, spec, selections, class)
-	if err == nil {
-		err = p.awaitPrepared(ctx, reservations, selections)
+	selections = slices.Clone(selections)
+	for i := range selections {
+		selections[i].Class = class
 	}
-	return reservations, err
+	return p.createAll(ctx, inputs, spec, selections)
 }
 
-// createAll creates a slave pod for each selection, all at once. class is empty for the device plugin.
-func (p *Pool) createAll(ctx context.Context, inputs podInputs, spec Spec, selections []Selection, class string) ([]Reservation, error) {
+// createAll creates a slave pod for each selection, all at once, and waits for their devices.
+func (p *Pool) createAll(ctx context.Context, inputs podInputs, spec Spec, selections []Selection) ([]Reservation, error) {
 	reservations, errs := make([]Reservation, len(selections)), make([]error, len(selections))
 	var creating sync.WaitGroup
 	for i, selection := range selections {
-		creating.Go(func() { reservations[i].Slave, errs[i] = p.create(ctx, "", inputs, spec, selection, class) })
+		creating.Go(func() { reservations[i].Slave, errs[i] = p.create(ctx, "", inputs, spec, selection) })
 	}
 	creating.Wait()
-	return reservations, joinDistinct(errs)
+	if err := joinDistinct(errs); err != nil {
+		return reservations, err
+	}
+	return reservations, p.awaitDevices(ctx, reservations, selections)
 }
 
 // joinDistinct is [errors.Join] without repeated messages. The pods of one request usually fail for the same reason.
@@ -94,11 +103,11 @@ func (p *Pool) CreatePlaceholder(ctx context.Context, spec Spec) (string, error)
 	if err != nil {
 		return "", err
 	}
-	class, selection, err := p.selectAny(ctx, inputs, spec, 1)
+	selection, err := p.selectAny(ctx, inputs, spec, 1)
 	if err != nil {
 		return "", err
 	}
-	return p.create(ctx, "", inputs, spec, selection, class)
+	return p.create(ctx, "", inputs, spec, selection)
 }
 
 // DryRun makes every check that comes before a slave pod reaches the scheduler. It creates nothing.
@@ -107,21 +116,21 @@ func (p *Pool) DryRun(ctx context.Context, spec Spec, gpus int) error {
 	if err != nil {
 		return err
 	}
-	class, selection, err := p.selectAny(ctx, inputs, spec, gpus)
-	if err == nil && class == "" {
+	selection, err := p.selectAny(ctx, inputs, spec, gpus)
+	if err == nil && selection.Class == "" {
 		err = checkAdvertised(inputs.node, spec.resource(), gpus)
 	}
 	if err == nil {
-		_, err = p.create(ctx, dryRunQuery, inputs, spec, selection, class)
+		_, err = p.create(ctx, dryRunQuery, inputs, spec, selection)
 	}
 	return err
 }
 
-// selectAny returns the class and the selection with which a slave pod can get any devices of the spec's resource.
-func (p *Pool) selectAny(ctx context.Context, inputs podInputs, spec Spec, gpus int) (class string, _ Selection, _ error) {
-	selection := Selection{Count: gpus}
-	if class = p.DeviceClass(spec); class == "" {
-		return "", selection, nil
+// selectAny returns the selection with which a slave pod can get any devices of the spec's resource.
+func (p *Pool) selectAny(ctx context.Context, inputs podInputs, spec Spec, gpus int) (Selection, error) {
+	selection := Selection{Count: gpus, Class: p.DeviceClass(spec)}
+	if selection.Class == "" {
+		return selection, nil
 	}
 	devices, err := p.Allocatable(ctx)
 	for _, d := range devices {
@@ -129,29 +138,29 @@ func (p *Pool) selectAny(ctx context.Context, inputs podInputs, spec Spec, gpus 
 			selection.Among = append(selection.Among, d.ID)
 		}
 	}
-	return class, selection, cmp.Or(err, p.checkClass(ctx, inputs, class))
+	return selection, cmp.Or(err, p.checkClass(ctx, inputs, selection.Class))
 }
 
-// create creates one slave pod, and its claim if there is a class. It also returns the pod's name after an error.
-func (p *Pool) create(ctx context.Context, query string, inputs podInputs, spec Spec, selection Selection, class string) (string, error) {
+// create creates one slave pod, and its claim if the selection has a class. It also returns the pod's name after an error.
+func (p *Pool) create(ctx context.Context, query string, inputs podInputs, spec Spec, selection Selection) (string, error) {
 	pod := manifest(spec, selection.Count, inputs.node, inputs.image, inputs.options)
 	client, node, err := p.cluster.Connect(ctx)
 	if err != nil {
 		return pod.Name, err
 	}
-	if class == "" {
+	if selection.Class == "" {
 		return pod.Name, createPod(ctx, client, query, pod, nil)
 	}
 	// The pod comes first, so that it can own the claim. The scheduler waits for the claim,
 	// and a pod that a crash leaves without one is deleted like any other orphan.
 	p.awaitingClaim.Store(pod.Name, true)
 	defer p.awaitingClaim.Delete(pod.Name)
-	useClaim(pod, spec, selection.Count, node, class)
+	useClaim(pod, spec, selection.Count, node, selection.Class)
 	var created metav1.PartialObjectMetadata
 	if err := createPod(ctx, client, query, pod, &created); err != nil {
 		return pod.Name, err
 	}
-	err = client.Create(ctx, dra.ClaimsPath+query, dra.NewClaim(&created, node, class, selection.Count, selection.Among), nil)
+	err = client.Create(ctx, dra.ClaimsPath+query, dra.NewClaim(&created, node, selection.Class, selection.Count, selection.Among), nil)
 	return pod.Name, explainCreateError(ctx, client, "a slave pod's ResourceClaim", err)
 }
 

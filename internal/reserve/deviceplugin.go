@@ -17,7 +17,7 @@ type DevicePlugin struct{ Slaves SlaveCreator }
 // so a pod that gets an unsuitable one stays until the end, which keeps the next pod from getting the same.
 func (d DevicePlugin) Reserve(ctx context.Context, req Request) (Result, error) {
 	result := Result{Devices: make([]ReservedDevice, len(req.Wants))}
-	for free := slices.Clone(req.Free); ; {
+	for free := req.Free; ; {
 		unmet := unmetWants(req, result.Devices, free)
 		if len(unmet) == 0 || len(unmet) > len(free) {
 			break
@@ -26,10 +26,8 @@ func (d DevicePlugin) Reserve(ctx context.Context, req Request) (Result, error) 
 		async.ReportProgress(ctx, "waiting for the scheduler and the kubelet to admit "+advice.CountOf(pods, "slave pod"))
 		created, err := d.Slaves.CreateSlaves(ctx, req.Spec, pods, size)
 		for _, r := range created {
-			result.Slaves = append(result.Slaves, r.Slave)
-			if free = slices.DeleteFunc(free, func(id string) bool { return slices.Contains(r.DeviceIDs, id) }); err == nil {
-				result.Devices = assign(req, result.Devices, r)
-			}
+			result.Slaves, result.Devices = append(result.Slaves, r.Slave), assign(req, result.Devices, r)
+			free = withoutIDs(free, r.DeviceIDs)
 		}
 		if err != nil {
 			return result, err

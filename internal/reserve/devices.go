@@ -1,25 +1,16 @@
 package reserve
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
-	"github.com/gpuhotplug/gpuhotplug/internal/reserve/dra"
 )
 
 // This file finds out whether the node uses the device plugin or DRA, and describes the devices of both in the same terms.
-
-// migPrefix starts the resource of a MIG device under the device plugin's strategy "mixed".
-const migPrefix = vendorPrefix + "mig-"
-
-// AnyClass as a [Spec.DeviceClass] stands for the driver's own class, which excludes no device of the resource.
-const AnyClass = "*"
 
 // Allocatable returns the healthy devices, allocated or not, or nil if the kubelet is too old to tell. It fails when there are none,
 // for example while the device plugin or the DRA driver restarts, and when the GPUs are managed in a way that we do not support.
@@ -54,47 +45,8 @@ func (p *Pool) detect(ctx context.Context) (devices []Device, usesDRA bool, err 
 	return devices, usesDRA, nil
 }
 
-// DeviceClass returns the class from which a slave pod would claim its GPUs, or "" if the node uses the device plugin.
-// It makes no call, and relies on what the last successful detection found.
-func (p *Pool) DeviceClass(spec Spec) string {
-	switch {
-	case !p.usesDRA.Load():
-		return ""
-	case spec.DeviceClass == AnyClass:
-		return driverClass(spec.Resource)
-	}
-	return cmp.Or(spec.DeviceClass, p.options().DeviceClass, driverClass(spec.Resource))
-}
-
 // CanPreempt reports whether the scheduler preempts pods to get a slave pod its GPUs. It never does so for a claim.
 func (p *Pool) CanPreempt() bool { return !p.usesDRA.Load() }
-
-// driverClass returns the DeviceClass that NVIDIA's driver has for the devices of a resource.
-func driverClass(resource string) string {
-	if strings.HasPrefix(resource, migPrefix) {
-		return dra.MIGClass
-	}
-	return dra.GPUClass
-}
-
-// OfClass narrows devices to those of a DeviceClass, if it has any. That is only possible for the driver's own classes:
-// the others have CEL selectors, which only the scheduler evaluates.
-func OfClass(devices []Device, class string) []Device {
-	if matching := slices.DeleteFunc(slices.Clone(devices), func(d Device) bool { return driverClass(d.Resource) != class }); len(matching) > 0 {
-		return matching
-	}
-	return devices
-}
-
-// CheckClassOffers fails if a DeviceClass that comes with the driver cannot offer the resource. It accepts every other class.
-func CheckClassOffers(class, resource string) error {
-	if isDriverClass(class) && class != driverClass(resource) {
-		return api.Errorf(api.ErrInvalid, "DeviceClass %s selects no %s: ask for class %s, or for another resource", class, resource, driverClass(resource))
-	}
-	return nil
-}
-
-func isDriverClass(class string) bool { return class == dra.GPUClass || class == dra.MIGClass }
 
 // Allocations returns which container has which GPU, from the device plugin or through a claim.
 // Each call also makes the kubelet garbage-collect its device state, so do not call it in a tight loop.
@@ -104,7 +56,8 @@ func (p *Pool) Allocations(ctx context.Context) (Allocations, error) {
 		return nil, err
 	}
 	uses, err := p.dra.Uses(ctx, reply.GetPodResources())
-	if err != nil {
+	// After a change to the device plugin, a pod with a claim can be left behind for good. It must not hide all other allocations.
+	if err != nil && !p.hasChangedToPlugin(ctx) {
 		return nil, err
 	}
 	var claimed Allocations

@@ -12,12 +12,6 @@ import (
 // DRA reserves the GPUs of a node that uses NVIDIA's DRA driver. Each slave pod has a ResourceClaim.
 type DRA struct{ Slaves SlaveCreator }
 
-// Selection is what one slave pod claims: Count devices, out of those whose IDs are in Among.
-type Selection struct {
-	Count int
-	Among []string
-}
-
 // Reserve creates the slave pods in one round, since a claim can name the devices that would do.
 func (d DRA) Reserve(ctx context.Context, req Request) (Result, error) {
 	result := Result{Devices: make([]ReservedDevice, len(req.Wants))}
@@ -25,9 +19,7 @@ func (d DRA) Reserve(ctx context.Context, req Request) (Result, error) {
 		async.ReportProgress(ctx, "waiting for the scheduler and the DRA driver to prepare "+advice.CountOf(len(selections), "claim"))
 		created, err := d.Slaves.CreateClaimingSlaves(ctx, req.Spec, selections)
 		for _, r := range created {
-			if result.Slaves = append(result.Slaves, r.Slave); err == nil {
-				result.Devices = assign(req, result.Devices, r)
-			}
+			result.Slaves, result.Devices = append(result.Slaves, r.Slave), assign(req, result.Devices, r)
 		}
 		if err != nil {
 			return result, err

@@ -25,11 +25,11 @@ func TestEachClaimNamesTheFreeDevicesThatWouldDo(t *testing.T) {
 		wants      []string
 		free, want string
 	}{
-		"any two":                     {"", []string{"abc", "abc"}, "abc", "[{1 [a b c]} {1 [a b c]}]"},
-		"chosen devices":              {"", []string{"c", "a"}, "abc", "[{1 [c]} {1 [a]}]"},
-		"one device is not free":      {"", []string{"z", "a"}, "ab", "[{1 [a]}]"},
-		"a gang that avoids a device": {"g", []string{"bcz", "bcz"}, "abc", "[{2 [b c]}]"},
-		"what is free of a gang":      {"g", []string{"a", "z", "c"}, "abc", "[{2 [a c]}]"},
+		"any two":                     {"", []string{"abc", "abc"}, "abc", "[{1  [a b c]} {1  [a b c]}]"},
+		"chosen devices":              {"", []string{"c", "a"}, "abc", "[{1  [c]} {1  [a]}]"},
+		"one device is not free":      {"", []string{"z", "a"}, "ab", "[{1  [a]}]"},
+		"a gang that avoids a device": {"g", []string{"bcz", "bcz"}, "abc", "[{2  [b c]}]"},
+		"what is free of a gang":      {"g", []string{"a", "z", "c"}, "abc", "[{2  [a c]}]"},
 		"a gang with nothing free":    {"g", []string{"z"}, "abc", "[]"},
 	} {
 		req := Request{Spec: Spec{Gang: tc.gang}, Free: strings.Split(tc.free, "")}

@@ -5,6 +5,7 @@ package reserve
 import (
 	"cmp"
 	"context"
+	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -57,6 +58,13 @@ func NewPool(cluster *kube.Cluster, kubelet *Kubelet, options func() Options) *P
 		kubelet: kubelet, cluster: cluster, options: options, dra: dra.NewNode(cluster, kubelet.dir),
 		cache: slaveCache{broken: errNotListed, changed: make(chan struct{})},
 	}
+}
+
+// RememberDevices loads what an earlier run of the daemon has learned about the node's DRA devices. It must be called before
+// any other method. The returned task keeps the file up to date until its context ends.
+func (p *Pool) RememberDevices(file, bootID string, log *slog.Logger) (save func(context.Context)) {
+	p.dra.LoadUUIDs(file, bootID)
+	return func(ctx context.Context) { p.dra.SaveUUIDs(ctx, file, bootID, log) }
 }
 
 // CheckKubelet fails unless the kubelet's PodResources service answers.

@@ -105,6 +105,7 @@ func (p *Pool) removeFinished(ctx context.Context, client *kube.Client, name str
 }
 
 // awaitDeallocated waits until the kubelet has stopped a deleted slave pod, and its claim has given up its devices.
+// It cannot see that while the watch is broken. The caller then relies on the kubelet, which lists a claim until it is unprepared.
 func (p *Pool) awaitDeallocated(ctx context.Context, name string) error {
 	ctx, cancel := context.WithTimeout(ctx, unprepareTimeout)
 	defer cancel()
@@ -145,7 +146,6 @@ func (p *Pool) awaitReleased(ctx context.Context, name string, list func(context
 			return api.Errorf(api.ErrUnavailable, "slave pod %s is deleted but still listed: check it for finalizers", name)
 		}
 	}
-	return pollAllocations(ctx, list, "the kubelet still has the deleted slave pod "+name+": check that the kubelet reaches the API server", func(allocations Allocations) bool {
-		return len(allocations.Of(name)) == 0
-	})
+	onTimeout := "the kubelet still has the deleted slave pod " + name + ": check that the kubelet reaches the API server"
+	return p.pollAllocations(ctx, list, onTimeout, func(allocations Allocations) (bool, error) { return len(allocations.Of(name)) == 0, nil })
 }

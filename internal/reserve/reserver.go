@@ -16,7 +16,7 @@ type Request struct {
 	Selective bool
 }
 
-// Result is what a [Request] got. It is also valid after an error, since slave pods may exist then.
+// Result is what a [Request] got. It is also valid after an error, since some slave pods may exist then, and have their devices.
 type Result struct {
 	// Devices has an entry for each of the request's Wants. The entry is zero if no device was reserved for it.
 	Devices []ReservedDevice
@@ -39,7 +39,7 @@ type Reserver interface {
 
 // SlaveCreator creates slave pods. [Pool] implements it.
 type SlaveCreator interface {
-	DeviceClass(Spec) string
+	ClassChooser
 	CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) ([]Reservation, error)
 	CreateClaimingSlaves(ctx context.Context, spec Spec, selections []Selection) ([]Reservation, error)
 	CheckRoom(ctx context.Context, spec Spec, pods, gpusEach int) error

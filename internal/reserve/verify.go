@@ -24,7 +24,7 @@ func (p *Pool) verifySlaves(ctx context.Context) {
 	var stillOffered time.Time
 	for tick := time.Tick(verifyInterval); ctx.Err() == nil; {
 		claimsChanged := p.dra.ClaimsChanged()
-		slaves, _ := p.Slaves(ctx) // while they are unknown, there is nothing to mark
+		slaves, err := p.Slaves(ctx) // while they are unknown, there is nothing to mark
 		for _, s := range slaves {
 			p.verifyClaim(ctx, s)
 		}
@@ -32,7 +32,9 @@ func (p *Pool) verifySlaves(ctx context.Context) {
 		case <-ctx.Done():
 		case <-claimsChanged:
 		case <-tick:
-			stillOffered = p.verifyKind(ctx, slaves, stillOffered)
+			if err == nil {
+				stillOffered = p.verifyKind(ctx, slaves, stillOffered)
+			}
 		}
 	}
 }

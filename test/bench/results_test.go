@@ -115,7 +115,7 @@ func (r *results) rows() []row {
 		r.plain(preparation), r.against(attach+withDRA, preparation, 50, 1.4), r.byPhase(attach+withDRA),
 		r.plain(preparation+asNode), r.against(attach+withDRA, preparation+asNode, 50, 1.4),
 		r.plain(deallocation), r.against(detach+withDRA, deallocation, 50, 0), r.byPhase(detach+withDRA),
-		r.profile(preparation), r.profile(attach+withDRA),
+		r.profile(preparation), r.profile(preparation+asNode), r.profile(attach+withDRA),
 		r.others,
 	)
 }

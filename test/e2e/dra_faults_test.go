@@ -193,6 +193,7 @@ func resourceSliceDisappears(s *scene) {
 		s.wantError(s.Ctl("attach", c.Target()), api.ErrUnavailable, "no ResourceSlice")
 		s.wantText(s.ctl("gpus").Stdout, c.Pod)
 
+		s.Exec("rm", stateDir+"/dra-devices.json")
 		s.killDaemon() // the new daemon cannot tell which GPU a claim has, and must not conclude anything from that
 		s.wantError(s.Ctl("gpus"), api.ErrUnavailable, "no ResourceSlice says which GPU")
 		resume()
@@ -202,6 +203,25 @@ func resourceSliceDisappears(s *scene) {
 	s.wantAlive(h)
 	s.detach(c, "--force")
 	s.wantAllGPUsUsable()
+}
+
+func newDaemonRestoresGPUsWithoutASlice(s *scene) {
+	old := s.pod("target")
+	a := s.attach(old)[0]
+	s.awaitSlaveRunning(a)
+	resume := s.hang(testnode.DRADriverUnit)
+	s.Exec("kubectl", "delete", "resourceslices", "--all")
+	s.killDaemon()
+	s.wantText(s.ctl("gpus").Stdout, old.Pod)
+
+	s.kill(old.PID)
+	c := s.container(old, old.Name)
+	s.Await("the new container has the GPU", func() error { return s.access(c, a) })
+	s.wantError(s.Ctl("attach", c.Target()), api.ErrUnavailable, "no ResourceSlice offers")
+	resume()
+	s.Exec("systemctl", "restart", testnode.DRADriverUnit)
+	s.awaitSound()
+	s.detach(c)
 }
 
 func preparingFailsOrIsSlow(s *scene) {

@@ -61,3 +61,27 @@ func podsWithClaimsAreNeverBlamed(s *scene) {
 	s.detach(c)
 	s.DiscardPod(initialising.Namespace, initialising.Name)
 }
+
+// The kubelet lists all of a claim's GPUs for each container, but gives a container only those of the request that it names.
+func containersDivideAClaimByRequest(s *scene) {
+	const request = `{"name": %q, "exactly": {"deviceClassName": "gpu.nvidia.com"}}`
+	s.createDRAObject("namespaces/default/resourceclaims", "divided", fmt.Sprintf(`{"devices": {"requests": [`+request+","+request+","+request+"]}}", "main", "side", "unnamed"))
+	c := s.pod("divided", testnode.WithContainer("side"), withClaim("divided"), func(pod *corev1.Pod) {
+		for i, container := range pod.Spec.Containers {
+			pod.Spec.Containers[i].Resources.Claims = []corev1.ResourceClaim{{Name: "gpus", Request: container.Name}}
+		}
+	})
+	s.container(c, "side")
+	s.awaitSound()
+	s.must(s.doctor(c.Target()).has("pod-gpus", api.CheckOK, "from the kubelet, and can open it"))
+
+	result, err := s.Client().GPUs(s.Context())
+	s.must(err)
+	var owners []string
+	for _, gpu := range slices.DeleteFunc(result.GPUs, func(gpu api.GPUStatus) bool { return gpu.State != api.GPUAllocated }) {
+		for _, h := range gpu.Holders {
+			owners = append(owners, h.Pod+"/"+h.Container)
+		}
+	}
+	s.must(equal("the containers that GPUs are allocated to", owners, []string{c.Pod + "/", c.Pod + "/main", c.Pod + "/side"}))
+}

@@ -28,6 +28,7 @@ func TestDRAFaults(t *testing.T) {
 			driverRestartDisturbsNothing,
 			driverIsDownDuringAttachAndDetach,
 			resourceSliceDisappears,
+			newDaemonRestoresGPUsWithoutASlice,
 			preparingFailsOrIsSlow,
 		},
 	}.run(t)
@@ -42,6 +43,7 @@ func TestDRAClasses(t *testing.T) {
 			waitingForAClassHoldsUpNobody,
 			sharingModesAreRefused,
 			podsWithClaimsAreNeverBlamed,
+			containersDivideAClaimByRequest,
 			nothingIsPreemptedForAClaim,
 			oldSetupIsNamedAsTheCause,
 		},

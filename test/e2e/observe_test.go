@@ -104,7 +104,7 @@ func failedAttachIsReportedInEventsAndTheJournal(s *scene) {
 	s.wantError(s.Ctl("attach", c.Target(), "--resource", "example.com/gpu"), api.ErrInvalid)
 	s.wantError(s.Ctl("attach", c.Target(), count(free+1)), api.ErrInsufficient, s.stage.resident.Pod)
 	s.awaitEvent(c, "GPUAttachFailed", "is not on offer")
-	s.awaitEvent(c, "GPUAttachFailed", "too few free GPUs")
+	s.awaitEvent(c, "GPUAttachFailed", "too few of the node's GPUs are free")
 	if described := s.Exec("kubectl", "describe", "pod", c.Pod); !strings.Contains(described, "GPUAttachFailed") || strings.Contains(described, s.stage.resident.Pod) {
 		s.Errorf("want an Event about the failure that names no other pod, got:\n%s", described)
 	}

@@ -11,6 +11,7 @@ import (
 	resourcev1 "k8s.io/api/resource/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 	"github.com/gpuhotplug/gpuhotplug/internal/resourceslice"
 )
@@ -101,7 +102,8 @@ type sliceCache struct {
 	byName map[string]resourcev1.ResourceSlice
 	synced bool
 	// uuids has every device that was ever published, by name.
-	uuids map[string]string
+	uuids   map[string]string
+	changed async.Signal
 }
 
 func (c *sliceCache) collection() kube.Collection[resourcev1.ResourceSlice] {
@@ -130,6 +132,7 @@ func (c *sliceCache) collection() kube.Collection[resourcev1.ResourceSlice] {
 }
 
 func (c *sliceCache) write(edit func()) {
+	defer c.changed.Broadcast()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	edit()
@@ -156,4 +159,10 @@ func (c *sliceCache) uuid(name string) (uuid string, known bool) {
 	defer c.mu.Unlock()
 	uuid, known = c.uuids[name]
 	return uuid, known
+}
+
+func (c *sliceCache) allUUIDs() map[string]string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return maps.Clone(c.uuids)
 }

@@ -11,6 +11,7 @@ import (
 	"sync"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
 )
 
@@ -22,9 +23,10 @@ type Node struct {
 	needed        chan struct{}
 	startWatching func()
 
-	slices sliceCache
-	claims claimCache
-	access accessCache
+	slices       sliceCache
+	claims       claimCache
+	access       accessCache
+	checkpointed async.Signal
 }
 
 // NewNode returns the node whose kubelet has the root directory kubeletDir.
@@ -33,8 +35,8 @@ func NewNode(cluster *kube.Cluster, kubeletDir string) *Node {
 	return &Node{cluster: cluster, kubeletDir: kubeletDir, needed: needed, startWatching: sync.OnceFunc(func() { close(needed) })}
 }
 
-// Run watches the ResourceSlices and the slave pods' claims until ctx ends. It starts only when one of them is first
-// asked for, so a node with the device plugin makes no request, and needs no permission for these objects.
+// Run watches the ResourceSlices, the slave pods' claims and the kubelet's checkpoints until ctx ends. It starts only when a slice or
+// a claim is first asked for, so a node with the device plugin makes no request, and needs no permission for these objects.
 func (n *Node) Run(ctx context.Context) {
 	select {
 	case <-ctx.Done():
@@ -44,6 +46,7 @@ func (n *Node) Run(ctx context.Context) {
 	var watches sync.WaitGroup
 	watches.Go(func() { kube.Follow(ctx, n.cluster, n.slices.collection()) })
 	watches.Go(func() { kube.Follow(ctx, n.cluster, n.claims.collection()) })
+	watches.Go(func() { n.watchCheckpoints(ctx) })
 	watches.Wait()
 }
 

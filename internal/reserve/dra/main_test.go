@@ -54,6 +54,10 @@ func (s *apiServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.URL.Path == "/readyz" { // the client trusts a 403 only from a server that is ready
 		return
 	}
+	if pod := s.objects[r.URL.Path]; pod != nil {
+		testenv.Reply(w, pod)
+		return
+	}
 	if r.URL.Path == "/api/v1/nodes/gpu-7" {
 		testenv.Reply(w, map[string]any{"metadata": map[string]any{"name": "gpu-7", "uid": "uid"}, "status": map[string]any{"nodeInfo": map[string]any{"bootID": "boot"}}})
 		return

@@ -3,10 +3,8 @@ package dra
 import (
 	"context"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	resourcev1 "k8s.io/api/resource/v1"
 	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
 
 	"github.com/gpuhotplug/gpuhotplug/internal/kube"
@@ -16,61 +14,83 @@ import (
 
 // Use is a GPU that the driver has prepared for a container.
 type Use struct {
-	UUID, Namespace, Pod, Container string
+	UUID, Namespace, Pod string
+	// Container is empty if the GPU belongs to a request of the claim that none of the pod's containers names.
+	Container string
 	// Unconfirmed says that the claim could not be read, so the container may have only admin access.
 	Unconfirmed bool
 }
 
 // Uses returns the GPUs in the kubelet's list of pods. The kubelet lists a claim's devices only once the driver has prepared them.
 // It leaves out admin access, with which a monitoring pod gets GPUs that the scheduler still counts as free.
-func (n *Node) Uses(ctx context.Context, pods []*podresources.PodResources) (uses []Use, _ error) {
+// If it cannot tell which GPU a device is, it returns the other GPUs and an error.
+func (n *Node) Uses(ctx context.Context, pods []*podresources.PodResources) (uses []Use, err error) {
 	lookups, cancel := context.WithTimeout(ctx, lookupWait)
 	defer cancel()
-	var listed []preparedDevice
+	listed := listedClaims(pods)
+	if len(listed) > 0 {
+		n.startWatching() // the UUIDs may be from an earlier run of the daemon
+	}
+	defer n.access.keepOnly(listed)
+	for _, claim := range listed {
+		accesses := n.accessThrough(lookups, claim)
+		for _, name := range claim.devices {
+			uuid, known := n.slices.uuid(name)
+			if !known && err == nil { // after a failure, asking the API server again would only take as long again
+				uuid, err = n.UUID(ctx, name)
+			}
+			use := Use{UUID: uuid, Namespace: claim.namespace, Pod: claim.pod, Container: claim.container, Unconfirmed: accesses[name] == unknownAccess}
+			if accesses[name] == noAccess {
+				use.Container = ""
+			}
+			// After a reboot the kubelet lists a device twice.
+			if accesses[name] != adminAccess && uuid != "" && !slices.Contains(uses, use) {
+				uses = append(uses, use)
+			}
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(uses), func(use Use) bool {
+		return use.Container == "" && slices.ContainsFunc(uses, func(other Use) bool {
+			return other.Container != "" && other.UUID == use.UUID && other.Namespace == use.Namespace && other.Pod == use.Pod
+		})
+	}), err
+}
+
+// containerClaim is a claim that a container names. The CDI name contains the claim's UID, so it tells claims of the same name apart.
+type containerClaim struct{ namespace, pod, container, claim, cdiName string }
+
+// listedClaim is a claim with the names of its prepared GPUs. The kubelet lists all of them, even if the container names only one request.
+type listedClaim struct {
+	containerClaim
+	devices []string
+}
+
+func listedClaims(pods []*podresources.PodResources) (listed []listedClaim) {
 	for _, pod := range pods {
 		for _, c := range pod.GetContainers() {
-			for _, d := range preparedDevices(c) {
-				uuid, err := n.UUID(ctx, d.name)
-				if err != nil {
-					return nil, err
-				}
-				access := n.accessTo(lookups, d)
-				use := Use{UUID: uuid, Namespace: pod.GetNamespace(), Pod: pod.GetName(), Container: c.GetName(), Unconfirmed: access == unknownAccess}
-				// After a reboot the kubelet lists a device twice.
-				if listed = append(listed, d); access != adminAccess && uuid != "" && !slices.Contains(uses, use) {
-					uses = append(uses, use)
+			for _, claim := range c.GetDynamicResources() {
+				next := listedClaim{containerClaim: containerClaim{namespace: pod.GetNamespace(), pod: pod.GetName(), container: c.GetName(), claim: claim.GetClaimName()}}
+				if next.devices, next.cdiName = preparedGPUs(claim); len(next.devices) > 0 {
+					listed = append(listed, next)
 				}
 			}
 		}
 	}
-	n.access.keepOnly(listed)
-	return uses, nil
+	return listed
 }
 
-// preparedDevice is one device of a claim. The CDI name contains the claim's UID, so it tells claims of the same name apart.
-type preparedDevice struct{ namespace, claim, name, cdiName string }
-
-func preparedDevices(c *podresources.ContainerResources) (devices []preparedDevice) {
-	for _, claim := range c.GetDynamicResources() {
-		for _, r := range claim.GetClaimResources() {
-			d := preparedDevice{namespace: claim.GetClaimNamespace(), claim: claim.GetClaimName(), name: r.GetDeviceName()}
-			if cdi := r.GetCdiDevices(); len(cdi) > 0 {
-				d.cdiName = cdi[0].GetName()
-			}
-			if r.GetDriverName() == kube.DRADriver {
-				devices = append(devices, d)
-			}
+// preparedGPUs returns the names of a claim's GPUs, and one of their CDI names.
+func preparedGPUs(claim *podresources.DynamicResource) (names []string, cdiName string) {
+	for _, r := range claim.GetClaimResources() {
+		if r.GetDriverName() != kube.DRADriver {
+			continue
+		}
+		names = append(names, r.GetDeviceName())
+		for _, cdi := range r.GetCdiDevices() {
+			cdiName = max(cdiName, cdi.GetName())
 		}
 	}
-	return devices
-}
-
-// allocatedGPUs returns the devices of NVIDIA's driver in a claim, which may be nil.
-func allocatedGPUs(claim *resourcev1.ResourceClaim) []resourcev1.DeviceRequestAllocationResult {
-	if stateOf(claim) != Allocated {
-		return nil
-	}
-	return slices.DeleteFunc(claim.Status.Allocation.Devices.Results, func(r resourcev1.DeviceRequestAllocationResult) bool { return r.Driver != kube.DRADriver })
+	return names, cdiName
 }
 
 // CountClaimed returns how many GPUs the scheduler has allocated to the claims that a container names.
@@ -85,11 +105,7 @@ func (n *Node) CountClaimed(ctx context.Context, pod *corev1.Pod, c corev1.Conta
 		if err != nil {
 			return 0, err
 		}
-		for _, r := range allocatedGPUs(claim) {
-			if request, _, _ := strings.Cut(r.Request, "/"); named.Request == "" || named.Request == request { // a subrequest follows the slash
-				count++
-			}
-		}
+		count += len(kube.AllocatedGPUs(claim, named.Request))
 	}
 	return count, nil
 }

@@ -1,6 +1,7 @@
 package dra
 
 import (
+	"fmt"
 	"slices"
 	"testing"
 
@@ -90,6 +91,50 @@ func TestAClaimIsReadOnceForAdminAccess(t *testing.T) {
 	}
 	server.put(claimPath, allocatedClaim(admin("gpu-0")))
 	want("ml", "third", 0, 5) // the client sends a forbidden request twice
+}
+
+func TestAContainerHasOnlyTheRequestsThatItNames(t *testing.T) {
+	node, server := newNode(t)
+	server.publish(slice("p", 1, gpu("0"), gpu("1"), gpu("2")))
+	var devices []result
+	var requests []resourcev1.DeviceRequest
+	for i, request := range []string{"a", "b", "unnamed"} {
+		devices = append(devices, result{Driver: kube.DRADriver, Device: fmt.Sprint("gpu-", i), Request: request})
+		requests = append(requests, resourcev1.DeviceRequest{Name: request})
+	}
+	claim := allocatedClaim(devices...)
+	claim.Spec.Devices.Requests = requests
+	server.put(claimPath, claim)
+
+	var pod corev1.Pod
+	pod.Name, pod.UID, pod.Spec.ResourceClaims = "pod", "uid", []corev1.PodResourceClaim{{Name: "gpus", ResourceClaimName: &claim.Name}}
+	listed := listedPod("ml", "uid", devices...)
+	everyDevice := listed[0].Containers[0].DynamicResources
+	listed[0].Containers = nil
+	for _, name := range []string{"a", "b"} {
+		pod.Spec.Containers = append(pod.Spec.Containers, corev1.Container{Name: name, Resources: corev1.ResourceRequirements{Claims: []corev1.ResourceClaim{{Name: "gpus", Request: name}}}})
+		listed[0].Containers = append(listed[0].Containers, &podresources.ContainerResources{Name: name, DynamicResources: everyDevice})
+	}
+	server.put("/api/v1/namespaces/ml/pods/pod", pod)
+
+	uses, err := node.Uses(t.Context(), listed)
+	var got []string
+	for _, use := range uses {
+		got = append(got, use.UUID+" "+use.Container)
+	}
+	if slices.Sort(got); err != nil || !slices.Equal(got, []string{"GPU-0 a", "GPU-1 b", "GPU-2 "}) || server.readsOf(claimPath) != 2 {
+		t.Errorf("got %q, %v after %d reads of the claim", got, err, server.readsOf(claimPath))
+	}
+}
+
+func TestADeviceWithoutAUUIDHidesNoOther(t *testing.T) {
+	node, server := newNode(t)
+	server.publish(slice("p", 1, gpu("1")))
+	got, err := node.Uses(t.Context(), listedPod(kube.SlaveNamespace, "uid", ordinary("gpu-0"), ordinary("gpu-1"), ordinary("gpu-2")))
+	testenv.WantError(t, err, api.ErrUnavailable, "no ResourceSlice says which GPU")
+	if len(got) != 1 || got[0].UUID != "GPU-1" || server.readsOf("resourceslices") != 1 {
+		t.Errorf("got %v after %d lists", got, server.readsOf("resourceslices"))
+	}
 }
 
 func TestCountingAContainersClaimedGPUs(t *testing.T) {
