@@ -51,6 +51,7 @@ type Memory struct {
 type Holder struct {
 	Namespace string `json:"namespace"`
 	Pod       string `json:"pod"`
+	// Container is empty if the pod's ResourceClaim has the GPU, but gives it to none of the containers.
 	Container string `json:"container"`
 	// Attachment is the attachment's ID, when the GPU is hot-plugged.
 	Attachment string `json:"attachment,omitempty"`

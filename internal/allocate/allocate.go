@@ -24,8 +24,8 @@ func (t *Ticket) Allocate(ctx context.Context, prepare func(context.Context) err
 	}
 	a, list := t.allocator, admitted.attachments
 	defer func() {
-		if err != nil && t.entry.waits { // later requests must not pass it while it cleans up
-			t.setState(waiting)
+		if next, worthWaiting := t.entry.stateAfter(err); worthWaiting && t.entry.waits { // it keeps its turn while it cleans up
+			t.setState(next)
 		} else {
 			t.setState(served)
 		}

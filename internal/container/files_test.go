@@ -9,11 +9,13 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/cyphar/filepath-securejoin/pathrs-lite"
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuhotplug/gpuhotplug/api"
+	"github.com/gpuhotplug/gpuhotplug/internal/async"
 	"github.com/gpuhotplug/gpuhotplug/internal/linux"
 	"github.com/gpuhotplug/gpuhotplug/internal/linux/loader"
 	"github.com/gpuhotplug/gpuhotplug/internal/nvidia/driverfiles"
@@ -148,6 +150,20 @@ func TestPrefetchedFilesAreInjectedAndRemovedInOrder(t *testing.T) {
 			if has() {
 				t.Fatal("the files were injected after they had been removed")
 			}
+		}
+	})
+}
+
+func TestAnInjectionThatHasJustStartedIsNotRepeated(t *testing.T) {
+	withFiles(t, func(t *testing.T, p pod, files *Files) {
+		started := time.Now()
+		files.StartInject(p.ref)
+		files.StartInject(p.ref)
+		changed, err := files.Inject(p.ref)
+		files.Advice(p.ref, nil)
+		// A second injection would find nothing to change. On a machine that stalls, it is right to make one.
+		if err != nil || !changed && time.Since(started) < async.PrefetchMaxAge {
+			t.Errorf("Inject = %v, %v", changed, err)
 		}
 	})
 }

@@ -87,6 +87,12 @@ func TestAnAnnotation(t *testing.T) {
 		s.forceMove(t, s.newPod("c"), proc{ignoresTerm: true})
 		wantError(t, s.annotate(t, s.c, 0, "").err, api.ErrUnavailable, "being moved")
 	})
+	running(t, "keeps no receipt of a detach", func(t *testing.T, s scene) {
+		s.annotate(t, s.c, 2, "")
+		before := len(s.ledger.View().Receipts)
+		s.annotate(t, s.c, 1, "")
+		s.expect("the GPU has gone without one", func() bool { return len(s.list()) == 1 && len(s.ledger.View().Receipts) == before })
+	})
 	running(t, "does not push out an operator's receipt", func(t *testing.T, s scene) {
 		kept := s.stored().Receipts[0].Request
 		for i := range 2*ledger.MaxReceipts + 2 {

@@ -98,13 +98,18 @@ func (m *Manager) finishPendingAttaches(ctx context.Context, t target.Target) er
 	if err := r.Requests.AwaitAttaches(ctx, t); err != nil {
 		return err
 	}
-	if list := m.attachments().Of(t).Except(r.Requests.IsInFlight); len(list.In(ledger.Reserving, ledger.Granting)) > 0 || list.Any(ledger.Attachment.IsMoveSource) {
-		_ = r.Reconcile(ctx, t) // a step that fails here runs again in the background, which reports it
-		if ctx.Err() != nil {
-			return api.Errorf(api.ErrUnavailable, "an earlier attach or move of the container has not finished in time: retry")
+	// The steps would take a cancellation for an outage, so they go on even after the request's deadline.
+	work := context.WithoutCancel(ctx)
+	err := async.UntilDeadline(ctx, func() error {
+		if list := m.attachments().Of(t).Except(r.Requests.IsInFlight); len(list.In(ledger.Reserving, ledger.Granting)) > 0 || list.Any(ledger.Attachment.IsMoveSource) {
+			_ = r.Reconcile(work, t) // a step that fails here runs again in the background, which reports it
 		}
+		return r.AdoptOrphans(work, t)
+	})
+	if errors.Is(err, async.ErrDeadline) {
+		return api.Errorf(api.ErrUnavailable, "an interrupted attach or move of the container has not been finished or undone in time: see `gpuhotplugctl status`, then retry")
 	}
-	return r.AdoptOrphans(ctx, t)
+	return err
 }
 
 // release releases the attachments that have no holders left, and gives back those whose revocation was cancelled.

@@ -118,20 +118,22 @@ func TestAWaitTimeHolds(t *testing.T) {
 			s.expect("only the others have GPUs", func() bool { return len(s.list()) == 3 && len(s.slaves) == 3 })
 		})
 	}
-	running(t, "while an orphan cannot be checked", func(t *testing.T, s scene) {
-		req := scaleTo(s.newPod("b"), 1)
-		req.Wait = *span(3 * time.Second)
-		s.slowly(kubelet, time.Minute, func() {
-			s.change(func() {
-				orphan := s.newSlave(reserve.Spec{Target: s.pods["b"].target("main"), Resource: reserve.Resource}, 1)
-				orphan.Admitted, orphan.gpus = true, s.gpus[1:2]
-			})
-			s.takes(3*time.Second, func() {
-				_, err := s.m.Scale(t.Context(), req)
-				wantError(t, err, api.ErrUnavailable, "is not in the ledger")
+	for _, part := range []string{kubelet, driver} {
+		running(t, "while an orphan waits for the "+part, func(t *testing.T, s scene) {
+			req := scaleTo(s.newPod("b"), 1)
+			req.Wait = *span(3 * time.Second)
+			s.slowly(part, time.Minute, func() {
+				s.change(func() {
+					orphan := s.newSlave(reserve.Spec{Target: s.pods["b"].target("main"), Resource: reserve.Resource}, 1)
+					orphan.Admitted, orphan.gpus = true, s.gpus[1:2]
+				})
+				s.takes(3*time.Second, func() {
+					_, err := s.m.Scale(t.Context(), req)
+					wantError(t, err, api.ErrUnavailable, "has not been finished or undone")
+				})
 			})
 		})
-	})
+	}
 	for _, part := range []string{apiServer, kubelet, driver} {
 		running(t, "while the "+part+" hangs", func(t *testing.T, s scene) {
 			req := attachTo(s.c, 1, false)

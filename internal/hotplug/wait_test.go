@@ -11,6 +11,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/allocate"
 	"github.com/gpuhotplug/gpuhotplug/internal/ledger"
+	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
@@ -163,18 +164,27 @@ func TestTheQueue(t *testing.T) {
 		s.wait(allocate.RetryLimit + allocate.PollInterval)
 		s.expect("it is served", c.served)
 	})
-	running(t, "keeps a request's turn while it cleans up after a failed attempt", func(t *testing.T, s scene) {
-		first := allocate.Request{ID: "first", Target: s.newPod("first"), Count: 3, Wait: time.Hour, Arrived: ledger.Uptime(s.uptime())}
-		ctx, ticket, leave, err := s.allocator.Enqueue(t.Context(), first)
-		if err == nil {
-			defer leave(nil)
-			_, err = ticket.Allocate(ctx, func(context.Context) error { return api.Errorf(api.ErrUnavailable, "the runtime is down") })
-		}
-		wantError(t, err, api.ErrUnavailable, "the runtime is down")
-		s.wait(time.Millisecond)
-		_, err = s.m.Attach(t.Context(), attachTo(s.c, 1, false))
-		wantError(t, err, api.ErrInsufficient, "kept for 1 earlier request")
-	})
+	for failure, holdsGPUs := range map[error]bool{
+		api.Errorf(api.ErrUnavailable, "the runtime is down"):        true,
+		api.Errorf(api.ErrInsufficient, "%w", reserve.ErrNotInClass): false,
+		api.Errorf(api.ErrNotFound, "the container has stopped"):     false,
+	} {
+		running(t, "decides at once whether a failed attempt holds GPUs: "+failure.Error(), func(t *testing.T, s scene) {
+			first := allocate.Request{ID: "first", Target: s.newPod("first"), Count: 3, Wait: time.Hour, Arrived: ledger.Uptime(s.uptime())}
+			ctx, ticket, leave, err := s.allocator.Enqueue(t.Context(), first)
+			if err == nil {
+				defer leave(nil)
+				_, err = ticket.Allocate(ctx, func(context.Context) error { return failure })
+			}
+			wantError(t, err, api.AsError(failure).Kind, failure.Error())
+			s.wait(time.Millisecond)
+			if result, err := s.m.Attach(t.Context(), attachTo(s.c, 1, false)); holdsGPUs {
+				wantError(t, err, api.ErrInsufficient, "kept for 1 earlier request")
+			} else {
+				s.done(result, err)
+			}
+		})
+	}
 	full(t, "is only named by a dry run", func(t *testing.T, s scene) {
 		req := attachTo(s.c, 1, false)
 		req.Wait, req.DryRun = *span(time.Hour), true

@@ -36,7 +36,7 @@ func (r *Reconciler) Check(ctx context.Context, t target.Target, files []device.
 const prepareLimit = 100 * time.Millisecond
 
 // Prepare fails for a container that cannot be handled, before anything is reserved for it.
-// For a container's first GPU it also starts to inject the driver's files, which goes on while the slave pods are admitted. It gives no access.
+// If the container lacks the driver's files, it also starts to inject them, which goes on while the slave pods are admitted. It gives no access.
 func (r *Reconciler) Prepare(ctx context.Context, t target.Target) error {
 	brief, cancel := context.WithTimeout(ctx, prepareLimit)
 	defer cancel()

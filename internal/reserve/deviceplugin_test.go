@@ -20,6 +20,9 @@ type orderedPlugin struct {
 func (p *orderedPlugin) CreateSlaves(_ context.Context, _ Spec, pods, gpusEach int) (created []Reservation, _ error) {
 	p.calls = append(p.calls, fmt.Sprint(pods, "x", gpusEach))
 	for range pods {
+		if len(p.devices) == 0 {
+			return append(created, Reservation{Slave: "pending"}), api.Errorf(api.ErrUnavailable, "it was not admitted")
+		}
 		created, p.devices = append(created, Reservation{Slave: "for-" + p.devices[0], DeviceIDs: p.devices[:gpusEach]}), p.devices[gpusEach:]
 	}
 	return created, nil
@@ -39,6 +42,7 @@ func TestTheDevicePluginIsAskedUntilEveryWantIsMet(t *testing.T) {
 		"the last device":              {"", []string{"c"}, "abc", "abc", "1x1 1x1 1x1", "c"},
 		"wants in another order":       {"", []string{"b", "a"}, "ab", "ab", "2x1", "ba"},
 		"a device that was just freed": {"", []string{"b"}, "b", "xb", "1x1 1x1", "b"},
+		"another pod is faster":        {"", []string{"a", "b"}, "ab", "b", "2x1", "b"},
 		"one device is not free":       {"", []string{"z", "a"}, "ab", "ab", "1x1", "a"},
 	} {
 		plugin, req := &orderedPlugin{devices: strings.Split(tc.allocates, "")}, Request{Spec: Spec{Gang: tc.gang}, Free: strings.Split(tc.free, "")}

@@ -95,6 +95,21 @@ func TestWhichClassASlavePodClaimsFrom(t *testing.T) {
 	}
 }
 
+func TestAnUnknownClaimFailsTheAllocationsOnlyWithDRA(t *testing.T) {
+	c := newCluster(t)
+	leftBehind := claimingPod(kube.SlaveNamespace, "old")
+	leftBehind.Containers[0].DynamicResources[0].ClaimResources[0].DeviceName = "unpublished"
+	c.otherPods = []*podresources.PodResources{leftBehind, podWith("ml", "job", gpus("GPU-1"))}
+	pool, stopDriver := c.startWithDRA()
+	stopDriver()
+	_, err := pool.Allocations(t.Context())
+	testenv.WantError(t, err, api.ErrUnavailable, "no ResourceSlice says which GPU")
+	c.change(func() { c.noPlugin = false })
+	if got, err := pool.Allocations(t.Context()); err != nil || len(got) != 1 || got[0].Pod != "job" {
+		t.Errorf("with the device plugin: got %v, %v", got, err)
+	}
+}
+
 func TestASlavePodLosesItsGPUToAPodOfTheOtherKind(t *testing.T) {
 	pluginPod := func(namespace, name string) *podresources.PodResources {
 		return podWith(namespace, name, gpus("GPU-0"))

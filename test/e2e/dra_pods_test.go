@@ -17,6 +17,19 @@ func withClaim(name string) func(*corev1.Pod) {
 	}
 }
 
+// allocatedTo returns POD/CONTAINER for each ordinary owner of a GPU.
+func (s *scene) allocatedTo() (owners []string) {
+	s.Helper()
+	result, err := s.Client().GPUs(s.Context())
+	s.must(err)
+	for _, gpu := range slices.DeleteFunc(result.GPUs, func(gpu api.GPUStatus) bool { return gpu.State != api.GPUAllocated }) {
+		for _, h := range gpu.Holders {
+			owners = append(owners, h.Pod+"/"+h.Container)
+		}
+	}
+	return owners
+}
+
 // The pods are two that share a claim, an init container with a claim, and a monitor with admin access to every GPU.
 func podsWithClaimsAreNeverBlamed(s *scene) {
 	const claims, request = "namespaces/default/resourceclaims", `{"devices": {"requests": [{"name": "gpus", "exactly": {"deviceClassName": "gpu.nvidia.com"%s}}]}}`
@@ -37,15 +50,7 @@ func podsWithClaimsAreNeverBlamed(s *scene) {
 	s.awaitSound()
 	s.must(s.doctor(first.Target()).has("pod-gpus", api.CheckOK, "from the kubelet, and can open it"))
 
-	result, err := s.Client().GPUs(s.Context())
-	s.must(err)
-	var owners []string
-	for _, gpu := range slices.DeleteFunc(result.GPUs, func(gpu api.GPUStatus) bool { return gpu.State != api.GPUAllocated }) {
-		for _, h := range gpu.Holders {
-			owners = append(owners, h.Pod)
-		}
-	}
-	s.must(equal("the pods that GPUs are allocated to", owners, []string{first.Pod, second.Pod}))
+	s.must(equal("the owners", s.allocatedTo(), []string{first.Pod + "/main", second.Pod + "/main"}))
 
 	// Only the scheduler knows of the init container's GPU.
 	c := s.pod("target")
@@ -75,13 +80,5 @@ func containersDivideAClaimByRequest(s *scene) {
 	s.awaitSound()
 	s.must(s.doctor(c.Target()).has("pod-gpus", api.CheckOK, "from the kubelet, and can open it"))
 
-	result, err := s.Client().GPUs(s.Context())
-	s.must(err)
-	var owners []string
-	for _, gpu := range slices.DeleteFunc(result.GPUs, func(gpu api.GPUStatus) bool { return gpu.State != api.GPUAllocated }) {
-		for _, h := range gpu.Holders {
-			owners = append(owners, h.Pod+"/"+h.Container)
-		}
-	}
-	s.must(equal("the containers that GPUs are allocated to", owners, []string{c.Pod + "/", c.Pod + "/main", c.Pod + "/side"}))
+	s.must(equal("the owners", s.allocatedTo(), []string{c.Pod + "/", c.Pod + "/main", c.Pod + "/side"}))
 }

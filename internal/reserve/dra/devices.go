@@ -62,7 +62,12 @@ func (n *Node) UUID(ctx context.Context, name string) (string, error) {
 	if uuid, known := n.slices.uuid(name); known {
 		return uuid, nil
 	}
-	if _, err := n.published(ctx); err != nil {
+	if _, wasSaved := n.savedUUIDs[name]; wasSaved { // a slice still comes first, if the API server answers soon
+		brief, cancel := context.WithTimeout(ctx, lookupWait)
+		defer cancel()
+		_, _ = n.published(brief)
+		n.slices.fallBackOn(n.savedUUIDs)
+	} else if _, err := n.published(ctx); err != nil {
 		return "", err
 	}
 	uuid, known := n.slices.uuid(name)
@@ -165,4 +170,13 @@ func (c *sliceCache) allUUIDs() map[string]string {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return maps.Clone(c.uuids)
+}
+
+// fallBackOn adds the UUIDs of the devices that no slice has had so far.
+func (c *sliceCache) fallBackOn(uuids map[string]string) {
+	c.write(func() {
+		merged := maps.Clone(uuids)
+		maps.Copy(merged, c.uuids)
+		c.uuids = merged
+	})
 }

@@ -27,6 +27,8 @@ type Node struct {
 	claims       claimCache
 	access       accessCache
 	checkpointed async.Signal
+	// savedUUIDs are from an earlier run of the daemon, and never change.
+	savedUUIDs map[string]string
 }
 
 // NewNode returns the node whose kubelet has the root directory kubeletDir.

@@ -11,17 +11,17 @@ import (
 // The kubelet lists a claim's devices by name, and only a ResourceSlice has their UUIDs. This file keeps those on disk, for a daemon
 // that starts while the slice is missing or the API server is down. Losing the file costs no more than that.
 
-// savedUUIDs is the file's content. A reboot can give the names to other GPUs.
-type savedUUIDs struct {
+// uuidFile is the file's content. A reboot can give the names to other GPUs.
+type uuidFile struct {
 	BootID string            `json:"bootID"`
 	UUIDs  map[string]string `json:"uuids"`
 }
 
 // LoadUUIDs reads what [Node.SaveUUIDs] has written during this boot, if anything. It must be called before the node is used.
 func (n *Node) LoadUUIDs(file, bootID string) {
-	var saved savedUUIDs
+	var saved uuidFile
 	if text, err := os.ReadFile(file); err == nil && json.Unmarshal(text, &saved) == nil && saved.BootID == bootID {
-		n.slices.uuids = saved.UUIDs
+		n.savedUUIDs = saved.UUIDs
 	}
 }
 
@@ -30,12 +30,13 @@ func (n *Node) SaveUUIDs(ctx context.Context, file, bootID string, log *slog.Log
 	var saved map[string]string
 	for n.slices.changed.Until(ctx, func() bool { return !maps.Equal(saved, n.slices.allUUIDs()) }) == nil {
 		saved = n.slices.allUUIDs()
-		text, _ := json.Marshal(savedUUIDs{BootID: bootID, UUIDs: saved}) // strings cannot fail to encode
+		text, _ := json.Marshal(uuidFile{BootID: bootID, UUIDs: saved}) // strings cannot fail to encode
 		err := os.WriteFile(file+".next", text, 0o600)
 		if err == nil {
 			err = os.Rename(file+".next", file)
 		}
 		if err != nil {
+			_ = os.Remove(file) // it is out of date. If this fails too, the warning already says that the disk is broken
 			log.Warn("cannot save the DRA devices' UUIDs, so the daemon's next start will need a ResourceSlice", "error", err)
 		}
 	}

@@ -27,9 +27,11 @@ func TestUUIDsAreRememberedUntilAReboot(t *testing.T) {
 			synctest.Wait()
 		}
 	})
-	afterStart := func(bootID string) (uuids string) {
+	afterStart := func(bootID string, published ...resourcev1.Device) (uuids string) {
 		node, server := newNode(t)
-		server.publish()
+		if server.put("resourceslices", forbidden); published != nil {
+			server.publish(slice("p", 1, published...))
+		}
 		node.LoadUUIDs(file, bootID)
 		for _, name := range []string{"gpu-0", "gpu-1"} {
 			uuid, _ := node.UUID(t.Context(), name)
@@ -39,6 +41,9 @@ func TestUUIDsAreRememberedUntilAReboot(t *testing.T) {
 	}
 	if got := afterStart("boot"); got != "GPU-0GPU-1" {
 		t.Errorf("after a restart: got %q", got)
+	}
+	if got := afterStart("boot", published("gpu-0", "type", "gpu", "uuid", "GPU-new")); got != "GPU-newGPU-1" {
+		t.Errorf("with a slice that differs: got %q", got)
 	}
 	if got := afterStart("another boot"); got != "" {
 		t.Errorf("after a reboot: got %q", got)

@@ -28,9 +28,6 @@ func (n *Node) Uses(ctx context.Context, pods []*podresources.PodResources) (use
 	lookups, cancel := context.WithTimeout(ctx, lookupWait)
 	defer cancel()
 	listed := listedClaims(pods)
-	if len(listed) > 0 {
-		n.startWatching() // the UUIDs may be from an earlier run of the daemon
-	}
 	defer n.access.keepOnly(listed)
 	for _, claim := range listed {
 		accesses := n.accessThrough(lookups, claim)
