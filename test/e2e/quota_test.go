@@ -277,7 +277,7 @@ func objectsAreRepairedAndNeverDelayARevocation(s *scene) {
 	s.ForceDeletePod(short.Namespace, short.Pod)
 	s.awaitObjects("ml", "attached") // the garbage collector needs no daemon
 	start()
-	s.awaitGPUCount(c, 1)
+	s.awaitOnly(c, s.awaitGPUCount(c, 1)...) // the force-deleted pod has its GPU until its container has stopped
 
 	s.WriteFile("/tmp/webhook.yaml", `{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, metadata: {name: broken}, webhooks: [{
   name: broken.example.com, clientConfig: {url: "https://127.0.0.1:1"}, sideEffects: None, admissionReviewVersions: [v1],
