@@ -24,7 +24,8 @@ func (t *Ticket) Allocate(ctx context.Context, prepare func(context.Context) err
 	}
 	a, list := t.allocator, admitted.attachments
 	defer func() {
-		if next, worthWaiting := t.entry.stateAfter(err); worthWaiting && t.entry.waits { // it keeps its turn while it cleans up
+		// A request that will try again keeps its turn in the queue while its caller undoes the failed attempt.
+		if next, worthWaiting := t.entry.stateAfter(err); worthWaiting && t.entry.waits {
 			t.setState(next)
 		} else {
 			t.setState(served)
@@ -116,7 +117,7 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 	t.entry.spec.Priority.Preempts = t.request.Pod.Priority.Preempts && t.allocator.deps.Pool.CanPreempt()
 	defer func() { t.entry.capacity = len(idsOf(node.allocatable, t.entry.Resource)) }()
 	asked := reserve.Spec{Resource: t.request.Resource, DeviceClass: t.request.DeviceClass}
-	if err := reserve.CheckClassesExist(t.allocator.deps.Pool, asked); err != nil { // the node can change while a request waits
+	if err := reserve.RefuseClassWithoutDRA(t.allocator.deps.Pool, asked); err != nil { // the node can change while a request waits
 		return node, err
 	}
 	if t.inventory = node.inventory; t.entry.resolved {

@@ -3,7 +3,6 @@ package async
 import (
 	"context"
 	"errors"
-	"time"
 )
 
 // Call runs a function that takes no context, and stops waiting for it when ctx ends. The function then goes on in the background.
@@ -26,18 +25,18 @@ func Call[T any](ctx context.Context, function func() (T, error)) (T, error) {
 // ErrDeadline says that [UntilDeadline] has stopped waiting.
 var ErrDeadline = errors.New("the deadline has passed")
 
-// UntilDeadline is like [Call], but keeps waiting if ctx is cancelled. So the function does not outlive a caller that a shutdown waits for.
+// UntilDeadline is like [Call], but stops waiting only at ctx's deadline. If ctx is cancelled, as when the daemon stops,
+// it still waits for the function, so that the function is not left running.
 func UntilDeadline(ctx context.Context, function func() error) error {
 	deadline, limited := ctx.Deadline()
 	if !limited {
 		return function()
 	}
-	done := make(chan error, 1)
-	go func() { done <- function() }()
-	select {
-	case err := <-done:
-		return err
-	case <-time.After(time.Until(deadline)):
+	ctx, cancel := context.WithDeadline(context.WithoutCancel(ctx), deadline)
+	defer cancel()
+	outcome, timedOut := Call(ctx, func() (error, error) { return function(), nil })
+	if timedOut != nil {
 		return ErrDeadline
 	}
+	return outcome
 }

@@ -98,7 +98,7 @@ func (m *Manager) finishPendingAttaches(ctx context.Context, t target.Target) er
 	if err := r.Requests.AwaitAttaches(ctx, t); err != nil {
 		return err
 	}
-	// The steps would take a cancellation for an outage, so they go on even after the request's deadline.
+	// The reconciler's steps would treat a cancelled context as a failure of the API server, so they get one that is never cancelled.
 	work := context.WithoutCancel(ctx)
 	err := async.UntilDeadline(ctx, func() error {
 		if list := m.attachments().Of(t).Except(r.Requests.IsInFlight); len(list.In(ledger.Reserving, ledger.Granting)) > 0 || list.Any(ledger.Attachment.IsMoveSource) {

@@ -54,8 +54,11 @@ func (r *Reconciler) Prepare(ctx context.Context, t target.Target) error {
 	if attached := r.attachments(t).In(ledger.Attached); len(grant.Devices) > 0 && len(attached) > 0 && attached[0].Waiting == "" {
 		return nil // this run has been handled before
 	}
-	if _, err := r.inspect(ref, nil); err != nil || r.attachments(t).Any(ledger.Attachment.IsFromPod) {
-		return err // a container with on-demand GPUs has got the driver's files when it started
+	if _, err := r.inspect(ref, nil); err != nil {
+		return err
+	}
+	if r.attachments(t).Any(ledger.Attachment.IsFromPod) {
+		return nil // a container with on-demand GPUs gets the driver's files when it starts
 	}
 	// With the grant on disk, the files are removed after a crash.
 	brief, cancel = context.WithTimeout(ctx, prepareLimit)

@@ -8,7 +8,8 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
-// Observer finds out whether a container runs, and which processes hold or use its GPUs. It changes nothing, and takes no lock.
+// Observer finds out whether a container runs, and which processes hold or use its GPUs. It changes neither the ledger nor
+// a container's access, and takes none of the reconciler's locks.
 type Observer struct {
 	ledger    interface{ View() ledger.State }
 	devices   Devices

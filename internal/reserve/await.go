@@ -26,7 +26,8 @@ func (p *Pool) awaitDevices(ctx context.Context, reservations []Reservation, sel
 		return p.fillInDevices(reservations, selections, allocations)
 	}
 	if err := p.awaitAdmission(ctx, reservations); err != nil {
-		if len(reservations) > 1 { // the caller gets the admission's error, whatever else fails
+		// The other pods may have their devices. Errors in finding those are ignored, since the caller gets the admission's error.
+		if len(reservations) > 1 {
 			allocations, _ := p.Allocations(ctx)
 			_, _ = fillIn(allocations)
 		}

@@ -39,11 +39,11 @@ func driverClass(resource string) string {
 
 func isDriverClass(class string) bool { return class == dra.GPUClass || class == dra.MIGClass }
 
-// ClassChooser is the method [Pool.DeviceClass].
+// ClassChooser says which DeviceClass a slave pod would use. [Pool] implements it.
 type ClassChooser interface{ DeviceClass(Spec) string }
 
-// CheckClassesExist fails for a request that names a DeviceClass on a node that has none.
-func CheckClassesExist(node ClassChooser, asked Spec) error {
+// RefuseClassWithoutDRA fails for a request that names a DeviceClass on a node that uses the device plugin.
+func RefuseClassWithoutDRA(node ClassChooser, asked Spec) error {
 	if asked.DeviceClass != "" && node.DeviceClass(asked) == "" {
 		return api.Errorf(api.ErrUnsupported, "this node uses the device plugin, which has no DeviceClasses: ask without one")
 	}

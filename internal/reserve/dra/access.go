@@ -56,7 +56,7 @@ func (n *Node) accessThrough(ctx context.Context, listed listedClaim) map[string
 	return accesses
 }
 
-// lookUpAccess also stores the result for a claim that no longer has its devices, since asking again would not help.
+// lookUpAccess reads a claim and fills in the cache. It also does so if the claim has lost its devices, since asking again would not help.
 func (n *Node) lookUpAccess(ctx context.Context, key containerClaim) error {
 	claim, err := n.getClaim(ctx, key.namespace, key.claim)
 	if err != nil {
@@ -100,7 +100,7 @@ func (n *Node) namedDevices(ctx context.Context, key containerClaim, claim *reso
 			}
 		}
 	}
-	if !found { // the scheduler has made the claim for a limit, or another pod has taken the name
+	if !found { // the claim was generated for an extended resource, or a new pod has the same name
 		return all, nil
 	}
 	return named, nil

@@ -25,9 +25,10 @@ func (n *Node) watchCheckpoints(ctx context.Context) {
 		return
 	}
 	defer context.AfterFunc(ctx, func() { events.Close() })()
-	for buffer := make([]byte, unix.SizeofInotifyEvent+unix.NAME_MAX+1); ; n.checkpointed.Broadcast() {
+	for buffer := make([]byte, unix.SizeofInotifyEvent+unix.NAME_MAX+1); ; {
 		if _, err := events.Read(buffer); err != nil {
 			return
 		}
+		n.checkpointed.Broadcast()
 	}
 }

@@ -62,11 +62,11 @@ func (n *Node) UUID(ctx context.Context, name string) (string, error) {
 	if uuid, known := n.slices.uuid(name); known {
 		return uuid, nil
 	}
-	if _, wasSaved := n.savedUUIDs[name]; wasSaved { // a slice still comes first, if the API server answers soon
+	if _, wasSaved := n.savedUUIDs[name]; wasSaved { // a ResourceSlice overrides the saved UUIDs, if the API server answers in time
 		brief, cancel := context.WithTimeout(ctx, lookupWait)
 		defer cancel()
 		_, _ = n.published(brief)
-		n.slices.fallBackOn(n.savedUUIDs)
+		n.slices.addMissing(n.savedUUIDs)
 	} else if _, err := n.published(ctx); err != nil {
 		return "", err
 	}
@@ -107,7 +107,8 @@ type sliceCache struct {
 	byName map[string]resourcev1.ResourceSlice
 	synced bool
 	// uuids has every device that was ever published, by name.
-	uuids   map[string]string
+	uuids map[string]string
+	// changed is broadcast after each write.
 	changed async.Signal
 }
 
@@ -172,8 +173,8 @@ func (c *sliceCache) allUUIDs() map[string]string {
 	return maps.Clone(c.uuids)
 }
 
-// fallBackOn adds the UUIDs of the devices that no slice has had so far.
-func (c *sliceCache) fallBackOn(uuids map[string]string) {
+// addMissing adds the UUIDs of the devices that the cache does not know yet.
+func (c *sliceCache) addMissing(uuids map[string]string) {
 	c.write(func() {
 		merged := maps.Clone(uuids)
 		maps.Copy(merged, c.uuids)

@@ -9,9 +9,9 @@ import (
 )
 
 // The kubelet lists a claim's devices by name, and only a ResourceSlice has their UUIDs. This file keeps those on disk, for a daemon
-// that starts while the slice is missing or the API server is down. Losing the file costs no more than that.
+// that starts while the slice is missing or the API server is down. The file is only a cache.
 
-// uuidFile is the file's content. A reboot can give the names to other GPUs.
+// uuidFile is the file's content. It has the boot ID, because after a reboot a name can mean another GPU.
 type uuidFile struct {
 	BootID string            `json:"bootID"`
 	UUIDs  map[string]string `json:"uuids"`
@@ -36,7 +36,7 @@ func (n *Node) SaveUUIDs(ctx context.Context, file, bootID string, log *slog.Log
 			err = os.Rename(file+".next", file)
 		}
 		if err != nil {
-			_ = os.Remove(file) // it is out of date. If this fails too, the warning already says that the disk is broken
+			_ = os.Remove(file) // the old file is out of date, and the warning also covers a failure to remove it
 			log.Warn("cannot save the DRA devices' UUIDs, so the daemon's next start will need a ResourceSlice", "error", err)
 		}
 	}

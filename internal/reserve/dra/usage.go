@@ -33,7 +33,7 @@ func (n *Node) Uses(ctx context.Context, pods []*podresources.PodResources) (use
 		accesses := n.accessThrough(lookups, claim)
 		for _, name := range claim.devices {
 			uuid, known := n.slices.uuid(name)
-			if !known && err == nil { // after a failure, asking the API server again would only take as long again
+			if !known && err == nil { // one failed lookup is enough, since each can take until its timeout
 				uuid, err = n.UUID(ctx, name)
 			}
 			use := Use{UUID: uuid, Namespace: claim.namespace, Pod: claim.pod, Container: claim.container, Unconfirmed: accesses[name] == unknownAccess}
