@@ -95,7 +95,10 @@ func (a *Allocator) reserveAgain(ctx context.Context, lost ledger.Attachments) e
 	if lost = lostAttachments(a.deps.Ledger.View().Attachments).Where(lost.Has); err != nil || len(lost) == 0 {
 		return err
 	}
-	req := reserve.Request{Selective: true, Spec: specFor(lost[0], pod, reserve.AnyClass), Free: unallocated(idsOf(node.allocatable, e.Resource), node.allocations)}
+	req := reserve.Request{
+		Spec: specFor(lost[0], pod, reserve.AnyClass), Free: unallocated(idsOf(node.allocatable, e.Resource), node.allocations),
+		Selective: true, Partial: true,
+	}
 	for _, old := range lost {
 		req.Wants = append(req.Wants, func(id string) bool {
 			// Any replica of the GPU will do, unless another attachment has it.

@@ -109,6 +109,16 @@ func TestOnANodeWithDRA(t *testing.T) {
 		s.wait(10 * time.Second)
 		s.expect("only the first is back", func() bool { return s.open() && !s.running(s.c).opens(contested) })
 	})
+	runningDRA(t, "a gang's lost GPU is reserved again although another of the gang is contested", func(_ *testing.T, s scene) {
+		gang := s.attach(s.c, 2, true)
+		free, contested := s.world.gpu(gang[0].GPU.UUID), s.world.gpu(gang[1].GPU.UUID)
+		s.change(func() {
+			s.forceDelete(s.slaveOf(free))
+			s.unlisted = contested.UUID
+		})
+		s.wait(10 * time.Second)
+		s.expect("only the first is back", func() bool { return s.running(s.c).opens(free) && !s.running(s.c).opens(contested) })
+	})
 	for name, event := range map[string]func(scene){
 		"its claim has gone":            func(s scene) { s.deleteClaim(s.slaveOf(s.gpu)) },
 		"a change to the device plugin": func(s scene) { s.switchKind() },

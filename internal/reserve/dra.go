@@ -43,10 +43,11 @@ func (d DRA) CheckRoom(ctx context.Context, req Request) error {
 func (d DRA) DryRun(ctx context.Context, req Request) error { return d.Slaves.DryRun(ctx, req.Spec, 1) }
 
 // selectionsFor returns a selection for each want that a free device could satisfy, or a single one for all of a gang's.
+// The scheduler allocates a claim completely or not at all, so a partial request has separate selections even for a gang.
 func selectionsFor(req Request) (selections []Selection) {
 	unmet := unmetWants(req, make([]ReservedDevice, len(req.Wants)), req.Free)
 	groups := slices.Chunk(unmet, 1)
-	if req.Spec.Gang != "" {
+	if req.Spec.Gang != "" && !req.Partial {
 		groups = slices.Chunk(unmet, max(1, len(unmet)))
 	}
 	for group := range groups {

@@ -14,6 +14,8 @@ type Request struct {
 	Free []string
 	// Selective says that some of the free devices would not do. With the device plugin, the request may then hold all of them for a moment.
 	Selective bool
+	// Partial says that the caller keeps whatever it gets, so a device that cannot be had must not block the others.
+	Partial bool
 }
 
 // Result is what a [Request] got. It is also valid after an error, since some slave pods may exist then, and have their devices.
