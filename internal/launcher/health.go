@@ -10,6 +10,8 @@ import (
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/linux"
 )
 
 // The daemon reports to the launcher with systemd's notification protocol. The launcher keeps the reports in two files,
@@ -82,11 +84,7 @@ func (h *healthListener) close() {
 
 // write replaces a file by a rename, so that a probe never reads half of it.
 func (h *healthListener) write(name, text string) error {
-	path := filepath.Join(h.dir, name)
-	if err := os.WriteFile(path+".next", []byte(text), 0o600); err != nil {
-		return err
-	}
-	return os.Rename(path+".next", path)
+	return linux.ReplaceFile(filepath.Join(h.dir, name), []byte(text), 0o600)
 }
 
 func isServing(status string) bool { return strings.HasPrefix(status, servingStatus) }

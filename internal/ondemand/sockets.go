@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gpuhotplug/gpuhotplug/internal/linux"
 	"github.com/gpuhotplug/gpuhotplug/internal/ondemand/podapi"
 	"github.com/gpuhotplug/gpuhotplug/internal/ondemand/podfiles"
 	"github.com/gpuhotplug/gpuhotplug/internal/ondemand/podsocket"
@@ -92,11 +93,7 @@ func (s *sockets) serve(parent context.Context, unit string) (servedUnit, error)
 
 // writeWait tells the container's clients how long to wait, which they also need to know while the daemon is down.
 func writeWait(dir string, wait time.Duration) error {
-	path := filepath.Join(dir, filepath.Base(podapi.WaitFile))
-	if err := os.WriteFile(path+".next", fmt.Appendf(nil, "%d\n", int64(wait.Seconds())), 0o644); err != nil {
-		return err
-	}
-	return errors.Join(os.Chmod(path+".next", 0o644), os.Rename(path+".next", path))
+	return linux.ReplaceFile(filepath.Join(dir, filepath.Base(podapi.WaitFile)), fmt.Appendf(nil, "%d\n", int64(wait.Seconds())), 0o644)
 }
 
 // assign returns the mounts for a new container with these units, which are sorted. It gets the socket of the first.

@@ -6,6 +6,8 @@ import (
 	"log/slog"
 	"maps"
 	"os"
+
+	"github.com/gpuhotplug/gpuhotplug/internal/linux"
 )
 
 // The kubelet lists a claim's devices by name, and only a ResourceSlice has their UUIDs. This file keeps those on disk, for a daemon
@@ -31,11 +33,7 @@ func (n *Node) SaveUUIDs(ctx context.Context, file, bootID string, log *slog.Log
 	for n.slices.changed.Until(ctx, func() bool { return !maps.Equal(saved, n.slices.allUUIDs()) }) == nil {
 		saved = n.slices.allUUIDs()
 		text, _ := json.Marshal(uuidFile{BootID: bootID, UUIDs: saved}) // strings cannot fail to encode
-		err := os.WriteFile(file+".next", text, 0o600)
-		if err == nil {
-			err = os.Rename(file+".next", file)
-		}
-		if err != nil {
+		if err := linux.ReplaceFile(file, text, 0o600); err != nil {
 			_ = os.Remove(file) // the old file is out of date, and the warning also covers a failure to remove it
 			log.Warn("cannot save the DRA devices' UUIDs, so the daemon's next start will need a ResourceSlice", "error", err)
 		}
