@@ -181,10 +181,11 @@ func (n *node) start() {
 	n.serving, n.cancelRequests = context.WithCancel(context.Background())
 	ctx, cancel := context.WithCancel(context.Background())
 	writeLedger := func(ctx context.Context) { n.ledger.Run(ctx, n.env.log) }
+	watchCheckpoints := func(ctx context.Context) { n.pool.WatchCheckpoints(ctx, n.env.log) }
 	var tasks sync.WaitGroup
 	for _, task := range []func(context.Context){
-		writeLedger, n.saveDevices, n.pool.Run, n.recorder.Run, n.auditor.Run, n.selfService.Run, n.podRequests.Run, n.onDemand.Run,
-		n.nri.Run, n.quota.Run, n.allocator.Run, n.reconciler.Run,
+		writeLedger, n.saveDevices, watchCheckpoints, n.pool.Run, n.recorder.Run, n.auditor.Run, n.selfService.Run, n.podRequests.Run,
+		n.onDemand.Run, n.nri.Run, n.quota.Run, n.allocator.Run, n.reconciler.Run,
 	} {
 		tasks.Go(func() { task(ctx) })
 	}

@@ -67,6 +67,11 @@ func (p *Pool) RememberDevices(file, bootID string, log *slog.Logger) (save func
 	return func(ctx context.Context) { p.dra.SaveUUIDs(ctx, file, bootID, log) }
 }
 
+// WatchCheckpoints is [dra.Node.WatchCheckpoints]. Without it, the pool only polls for prepared claims.
+func (p *Pool) WatchCheckpoints(ctx context.Context, log *slog.Logger) {
+	p.dra.WatchCheckpoints(ctx, log)
+}
+
 // CheckKubelet fails unless the kubelet's PodResources service answers.
 func (p *Pool) CheckKubelet(ctx context.Context) error {
 	_, err := p.kubelet.list(ctx)

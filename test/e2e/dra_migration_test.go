@@ -41,10 +41,9 @@ func nodeMovesToDRAAndBackWithGPUsInUse(s *scene) {
 
 	s.wantSameDaemon(daemon)
 
-	// A running daemon would give the DRA driver a minute to come back.
-	start := s.stop(testnode.Daemon)
+	// Without the restart, the daemon would give the DRA driver a minute to come back.
 	s.SwitchToDevicePlugin()
-	start()
+	s.Exec("systemctl", "restart", testnode.Daemon)
 	s.awaitReservedBy(false, c, attached...)
 	s.wantAlive(h)
 	s.detach(c, "--force")

@@ -2,6 +2,7 @@ package dra
 
 import (
 	"context"
+	"log/slog"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -13,21 +14,33 @@ import (
 // Checkpointed returns a channel that is closed when the kubelet next replaces one of its checkpoints.
 func (n *Node) Checkpointed() <-chan struct{} { return n.checkpointed.Next() }
 
-// watchCheckpoints returns when ctx ends, or at once if the directory cannot be watched.
-func (n *Node) watchCheckpoints(ctx context.Context) {
+// WatchCheckpoints serves [Node.Checkpointed] until ctx ends. Like [Node.Run], it starts only once the node is known to need it.
+func (n *Node) WatchCheckpoints(ctx context.Context, log *slog.Logger) {
+	select {
+	case <-ctx.Done():
+	case <-n.needed:
+		if err := n.watchCheckpoints(ctx); ctx.Err() == nil {
+			log.Warn("cannot watch the kubelet's directory, so attaches take a little longer: check kubelet_dir and the limits in /proc/sys/fs/inotify",
+				"directory", n.kubeletDir, "error", err)
+		}
+	}
+}
+
+// watchCheckpoints always returns an error, which means nothing if ctx has ended.
+func (n *Node) watchCheckpoints(ctx context.Context) error {
 	fd, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
 	if err != nil {
-		return
+		return err
 	}
 	events := os.NewFile(uintptr(fd), "inotify")
 	defer events.Close()
 	if _, err := unix.InotifyAddWatch(fd, n.kubeletDir, unix.IN_MOVED_TO); err != nil {
-		return
+		return err
 	}
 	defer context.AfterFunc(ctx, func() { events.Close() })()
 	for buffer := make([]byte, unix.SizeofInotifyEvent+unix.NAME_MAX+1); ; {
 		if _, err := events.Read(buffer); err != nil {
-			return
+			return err
 		}
 		n.checkpointed.Broadcast()
 	}

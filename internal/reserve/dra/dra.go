@@ -37,7 +37,7 @@ func NewNode(cluster *kube.Cluster, kubeletDir string) *Node {
 	return &Node{cluster: cluster, kubeletDir: kubeletDir, needed: needed, startWatching: sync.OnceFunc(func() { close(needed) })}
 }
 
-// Run watches the ResourceSlices, the slave pods' claims and the kubelet's checkpoints until ctx ends. It starts only when a slice or
+// Run watches the ResourceSlices and the slave pods' claims until ctx ends. It starts only when a slice or
 // a claim is first asked for, so a node with the device plugin makes no request, and needs no permission for these objects.
 func (n *Node) Run(ctx context.Context) {
 	select {
@@ -48,7 +48,6 @@ func (n *Node) Run(ctx context.Context) {
 	var watches sync.WaitGroup
 	watches.Go(func() { kube.Follow(ctx, n.cluster, n.slices.collection()) })
 	watches.Go(func() { kube.Follow(ctx, n.cluster, n.claims.collection()) })
-	watches.Go(func() { n.watchCheckpoints(ctx) })
 	watches.Wait()
 }
 
