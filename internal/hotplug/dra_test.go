@@ -9,6 +9,7 @@ import (
 	"github.com/gpuhotplug/gpuhotplug/api"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve"
 	"github.com/gpuhotplug/gpuhotplug/internal/reserve/dra"
+	"github.com/gpuhotplug/gpuhotplug/internal/target"
 )
 
 // runningDRA is running, on a node with DRA. The container has GPU 0.
@@ -109,16 +110,28 @@ func TestOnANodeWithDRA(t *testing.T) {
 		s.wait(10 * time.Second)
 		s.expect("only the first is back", func() bool { return s.open() && !s.running(s.c).opens(contested) })
 	})
-	runningDRA(t, "a gang's lost GPU is reserved again although another of the gang is contested", func(_ *testing.T, s scene) {
-		gang := s.attach(s.c, 2, true)
-		free, contested := s.world.gpu(gang[0].GPU.UUID), s.world.gpu(gang[1].GPU.UUID)
-		s.change(func() {
-			s.forceDelete(s.slaveOf(free))
-			s.unlisted = contested.UUID
+	for name, queued := range map[string]bool{"": false, ", and a request has a placeholder": true} {
+		runningDRA(t, "a gang's lost GPU is reserved again although another of the gang is contested"+name, func(t *testing.T, s scene) {
+			gang := s.attach(s.c, 2, true)
+			free, contested := s.world.gpu(gang[0].GPU.UUID), s.world.gpu(gang[1].GPU.UUID)
+			if queued { // its placeholders have another PriorityClass, so the gang cannot take one over
+				var waiter target.Target
+				s.change(func() {
+					waiter = s.createPod(pod{name: "waiter", priority: target.Priority{FromTarget: true, Class: "low"}}).target("main")
+				})
+				req := attachTo(waiter, 2, false)
+				req.Wait = *span(time.Hour)
+				inBackground(t, func(ctx context.Context) (api.Result, error) { return s.m.Attach(ctx, req) })
+				s.wait(10 * time.Second)
+			}
+			s.change(func() {
+				s.forceDelete(s.slaveOf(free))
+				s.unlisted = contested.UUID
+			})
+			s.wait(20 * time.Second)
+			s.expect("only the first is back", func() bool { return s.running(s.c).opens(free) && !s.running(s.c).opens(contested) })
 		})
-		s.wait(10 * time.Second)
-		s.expect("only the first is back", func() bool { return s.running(s.c).opens(free) && !s.running(s.c).opens(contested) })
-	})
+	}
 	for name, event := range map[string]func(scene){
 		"its claim has gone":            func(s scene) { s.deleteClaim(s.slaveOf(s.gpu)) },
 		"a change to the device plugin": func(s scene) { s.switchKind() },

@@ -23,7 +23,8 @@ func (p *Placeholders) Reserve(ctx context.Context, req Request) (Result, error)
 		return reserverFor(p.Pool, req).Reserve(ctx, req)
 	}
 	result, free, err := p.take(ctx, req)
-	rest := Request{Spec: req.Spec, Free: free, Selective: req.Selective}
+	rest := req
+	rest.Free, rest.Wants = free, nil
 	var unmet []int
 	for i, d := range result.Devices {
 		if d == (ReservedDevice{}) {

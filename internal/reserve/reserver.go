@@ -14,7 +14,7 @@ type Request struct {
 	Free []string
 	// Selective says that some of the free devices would not do. With the device plugin, the request may then hold all of them for a moment.
 	Selective bool
-	// Partial says that the caller keeps whatever it gets, so a device that cannot be had must not block the others.
+	// Partial says that the caller keeps whatever it gets, so each device is to have a slave pod of its own, even in a gang.
 	Partial bool
 }
 
