@@ -112,12 +112,12 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 	} else if err != nil {
 		return node, err
 	}
-	// With DRA, the queue must not expect a preemption to free a GPU. The slave pod still gets the target's preemption policy,
+	// The queue must not expect a preemption where that frees no GPU. The slave pod still gets the target's preemption policy,
 	// because the scheduler can preempt for its CPU or memory.
 	t.entry.spec.Priority.Preempts = t.request.Pod.Priority.Preempts && t.allocator.deps.Pool.CanPreempt()
 	defer func() { t.entry.capacity = len(idsOf(node.allocatable, t.entry.Resource)) }()
 	asked := reserve.Spec{Resource: t.request.Resource, DeviceClass: t.request.DeviceClass}
-	if err := reserve.RefuseClassWithoutDRA(t.allocator.deps.Pool, asked); err != nil { // the node can change while a request waits
+	if err := reserve.CheckSupported(t.allocator.deps.Pool, asked); err != nil { // the node can change while a request waits
 		return node, err
 	}
 	if t.inventory = node.inventory; t.entry.resolved {

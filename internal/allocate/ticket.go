@@ -32,7 +32,7 @@ type Request struct {
 	Missing  func(ledger.Attachments) int
 	Total    int
 	Resource string
-	// DeviceClass may be set only on a node with DRA.
+	// DeviceClass is that of a [reserve.Spec].
 	DeviceClass string
 	Gang        bool
 	Terms       target.Terms

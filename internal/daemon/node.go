@@ -6,7 +6,6 @@ import (
 	"io"
 	"log/slog"
 	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"time"
@@ -57,8 +56,8 @@ type node struct {
 	recorder   *kube.Recorder
 	runtime    *cri.Runtime
 	pool       *reserve.Pool
-	// saveDevices is the task from [reserve.Pool.RememberDevices].
-	saveDevices func(context.Context)
+	// runPool is the task from [reserve.Pool.Load].
+	runPool func(context.Context)
 
 	quota       *quota.Controller
 	allocator   *allocate.Allocator
@@ -103,7 +102,7 @@ func newNode(env environment, observers *observers) (*node, error) {
 		return nil, err
 	}
 	n.pool = reserve.NewPool(n.cluster, kubelet, func() reserve.Options { return slavePodOptions(env.config.Get().SlavePod, n.runtime) })
-	n.saveDevices = n.pool.RememberDevices(filepath.Join(cfg.StateDir, "dra-devices.json"), bootID, log)
+	n.runPool = n.pool.Load(cfg.StateDir, bootID, log)
 	n.recorder = kube.NewRecorder(n.cluster, log)
 	events := func(e target.Event) {
 		if n.recorder.Record(e); observers != nil {
@@ -181,11 +180,10 @@ func (n *node) start() {
 	n.serving, n.cancelRequests = context.WithCancel(context.Background())
 	ctx, cancel := context.WithCancel(context.Background())
 	writeLedger := func(ctx context.Context) { n.ledger.Run(ctx, n.env.log) }
-	watchCheckpoints := func(ctx context.Context) { n.pool.WatchCheckpoints(ctx, n.env.log) }
 	var tasks sync.WaitGroup
 	for _, task := range []func(context.Context){
-		writeLedger, n.saveDevices, watchCheckpoints, n.pool.Run, n.recorder.Run, n.auditor.Run, n.selfService.Run, n.podRequests.Run,
-		n.onDemand.Run, n.nri.Run, n.quota.Run, n.allocator.Run, n.reconciler.Run,
+		writeLedger, n.runPool, n.recorder.Run, n.auditor.Run, n.selfService.Run, n.podRequests.Run, n.onDemand.Run,
+		n.nri.Run, n.quota.Run, n.allocator.Run, n.reconciler.Run,
 	} {
 		tasks.Go(func() { task(ctx) })
 	}

@@ -42,8 +42,8 @@ func isDriverClass(class string) bool { return class == dra.GPUClass || class ==
 // ClassChooser says which DeviceClass a slave pod would use. [Pool] implements it.
 type ClassChooser interface{ DeviceClass(Spec) string }
 
-// RefuseClassWithoutDRA fails for a request that names a DeviceClass on a node that uses the device plugin.
-func RefuseClassWithoutDRA(node ClassChooser, asked Spec) error {
+// CheckSupported fails for a spec that this kind of node cannot serve, which is one with a DeviceClass under the device plugin.
+func CheckSupported(node ClassChooser, asked Spec) error {
 	if asked.DeviceClass != "" && node.DeviceClass(asked) == "" {
 		return api.Errorf(api.ErrUnsupported, "this node uses the device plugin, which has no DeviceClasses: ask without one")
 	}

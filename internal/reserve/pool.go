@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -60,16 +61,18 @@ func NewPool(cluster *kube.Cluster, kubelet *Kubelet, options func() Options) *P
 	}
 }
 
-// RememberDevices loads what an earlier run of the daemon has learned about the node's DRA devices. It must be called before
-// any other method. The returned task keeps the file up to date until its context ends.
-func (p *Pool) RememberDevices(file, bootID string, log *slog.Logger) (save func(context.Context)) {
+// Load reads what an earlier run of the daemon has saved in stateDir. It must be called before any other method.
+// The returned task replaces [Pool.Run]. It also keeps the saved state up to date, and watches the kubelet's checkpoints.
+func (p *Pool) Load(stateDir, bootID string, log *slog.Logger) (run func(context.Context)) {
+	file := filepath.Join(stateDir, "dra-devices.json")
 	p.dra.LoadUUIDs(file, bootID)
-	return func(ctx context.Context) { p.dra.SaveUUIDs(ctx, file, bootID, log) }
-}
-
-// WatchCheckpoints is [dra.Node.WatchCheckpoints]. Without it, the pool only polls for prepared claims.
-func (p *Pool) WatchCheckpoints(ctx context.Context, log *slog.Logger) {
-	p.dra.WatchCheckpoints(ctx, log)
+	return func(ctx context.Context) {
+		var tasks sync.WaitGroup
+		defer tasks.Wait()
+		tasks.Go(func() { p.dra.SaveUUIDs(ctx, file, bootID, log) })
+		tasks.Go(func() { p.dra.WatchCheckpoints(ctx, log) })
+		p.Run(ctx)
+	}
 }
 
 // CheckKubelet fails unless the kubelet's PodResources service answers.

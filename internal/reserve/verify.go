@@ -15,8 +15,7 @@ const (
 	// verifyInterval is the time between two checks of what offers the node's GPUs. They call neither the kubelet nor the API server
 	// unless that has changed.
 	verifyInterval = 10 * time.Second
-	// restartTime is how long the device plugin or the DRA driver may be down on a node that runs both,
-	// before we take the other to have replaced it.
+	// restartTime is how long a DRA driver, or a device plugin that ran beside it, may be down before we take the other to have replaced it.
 	restartTime = time.Minute
 )
 
@@ -58,9 +57,12 @@ func (p *Pool) verifyClaim(ctx context.Context, s Slave) {
 	}
 }
 
-// verifyKind notices that the node has changed from the device plugin to DRA, or back. It gets and returns stillOffered,
-// the last time that the DRA driver ran and the slave pods' reservations were still valid. No pod is marked within restartTime of that.
-// It is zero if the device plugin was stopped before the DRA driver started, so such a change takes effect at the next check.
+// verifyKind notices that the node has changed from the device plugin to DRA, or back. It marks the slave pods of the old kind.
+//
+// The caller passes the previous result as stillOffered. That is the last time that the DRA driver ran while the slave pods were valid,
+// or zero if it did not run at that check. No pod is marked within restartTime of that time. So:
+//   - A change to DRA takes effect at the next check, if the device plugin was stopped first.
+//   - A change back takes effect after restartTime, or at the first check of a new daemon.
 func (p *Pool) verifyKind(ctx context.Context, slaves map[string]Slave, stillOffered time.Time) time.Time {
 	if len(slaves) == 0 {
 		return time.Time{}
