@@ -29,23 +29,30 @@ func nodeMovesToDRAAndBackWithGPUsInUse(s *scene) {
 	attached := slices.Concat(held, s.attach(c, count(2), "--gang"))
 	daemon := s.daemonPID()
 
-	s.SwitchToDRA()
-	s.awaitReservedBy(true, c, attached...)
-	s.wantAlive(h)
+	// move follows the manual. Without the taint, the rival would take a hot-plugged GPU before that is reserved again.
+	move := func(toDRA bool, switchKind func()) {
+		s.Exec("kubectl", "taint", "node", s.Node.Name, "dra-move:NoSchedule")
+		untaint := s.untilEnd(func() { s.Exec("kubectl", "taint", "node", s.Node.Name, "dra-move-") })
+		switchKind()
+		rival := s.create("rival", testnode.WithGPUs(s.GPUs-2))
+		s.awaitReservedBy(toDRA, c, attached...)
+		untaint()
+		s.awaitPodStatus(rival.Namespace, rival.Name, "lacks GPUs", lacksGPUs)
+		s.ForceDeletePod(rival.Namespace, rival.Name)
+		s.wantAlive(h)
+	}
+
+	move(true, s.SwitchToDRA)
 	s.must(s.awaitSound().has("device-plugin", api.CheckOK, "uses DRA"))
-	rival := s.create("rival", testnode.WithGPUs(s.GPUs-2))
-	s.awaitPodStatus(rival.Namespace, rival.Name, "lacks GPUs", lacksGPUs)
-	s.ForceDeletePod(rival.Namespace, rival.Name)
 	s.attach(waiter)
 	s.detach(waiter)
 
 	s.wantSameDaemon(daemon)
 
-	// Without the restart, the daemon would give the DRA driver a minute to come back.
-	s.SwitchToDevicePlugin()
-	s.Exec("systemctl", "restart", testnode.Daemon)
-	s.awaitReservedBy(false, c, attached...)
-	s.wantAlive(h)
+	move(false, func() {
+		s.SwitchToDevicePlugin()
+		s.Exec("systemctl", "restart", testnode.Daemon) // otherwise it would give the DRA driver a minute to come back
+	})
 	s.detach(c, "--force")
 }
 
