@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"os"
 	"sync"
-
-	"github.com/gpuhotplug/gpuhotplug/internal/linux"
 )
 
 // Follower tracks the kubelet across restarts and changes of its paths.
@@ -64,7 +62,10 @@ func (f *Follower) SavePaths() error {
 	}
 	text, err := json.Marshal(f.paths)
 	if err == nil {
-		err = linux.ReplaceFile(f.file, text, 0o600)
+		err = os.WriteFile(f.file+".next", text, 0o600)
+	}
+	if err == nil {
+		err = os.Rename(f.file+".next", f.file)
 	}
 	if err != nil {
 		return fmt.Errorf("save the kubelet's paths: %w", err)
