@@ -208,7 +208,9 @@ func specFor(a ledger.Attachment, pod target.Pod, class string) reserve.Spec {
 // The reconciler writes that to disk before it gives access.
 func (t *Ticket) reserve(ctx context.Context, admitted admission, acquired func() error) error {
 	a, list := t.allocator, admitted.attachments
-	result, err := a.deps.Reserver.Reserve(ctx, t.reserveRequest(list, admitted.plan))
+	req := t.reserveRequest(list, admitted.plan)
+	req.Confirm = acquired
+	result, err := a.deps.Reserver.Reserve(ctx, req)
 	defer a.releaseUnused(ctx, t.request.Target, result.Slaves)
 	if err == nil {
 		err = acquired()

@@ -26,6 +26,13 @@ func TestOnANodeWithDRA(t *testing.T) {
 			return s.claimCreates == before+1 && len(s.slaves) == 2 && slices.Equal(s.claims[result.Attachments[0].SlavePod].Among, []string{last})
 		})
 	})
+	runningDRA(t, "a request over its quota claims no GPU", func(t *testing.T, s scene) {
+		s.change(func() { s.quota = 1 })
+		before := s.claimCreates
+		_, err := s.m.Attach(t.Context(), attachTo(s.c, 2, false))
+		wantError(t, err, api.ErrDenied, "ResourceQuota gpus")
+		s.expect("no claim was created", func() bool { return s.claimCreates == before })
+	})
 	runningDRA(t, "a request whose class has no free GPU holds up no other, and is served soon after a detach", func(t *testing.T, s scene) {
 		s.change(func() { s.createPod(pod{name: "job", own: s.gpus[1:3]}) })
 		req := attachTo(s.newPod("picky"), 1, false)

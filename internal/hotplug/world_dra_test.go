@@ -187,7 +187,12 @@ func (w *world) createClaimingSlave(ctx context.Context, spec reserve.Spec, clas
 	return name, err
 }
 
-func (w *world) CreateClaimingSlaves(ctx context.Context, spec reserve.Spec, selections []reserve.Selection) (made []reserve.Reservation, err error) {
+func (w *world) CreateClaimingSlaves(ctx context.Context, spec reserve.Spec, selections []reserve.Selection, confirm func() error) (made []reserve.Reservation, err error) {
+	if confirm != nil {
+		if err := confirm(); err != nil {
+			return nil, err
+		}
+	}
 	class := cmp.Or(w.DeviceClass(spec), dra.GPUClass)
 	if err := w.awaitScheduler(ctx); err != nil {
 		return nil, err

@@ -47,7 +47,7 @@ func (p *Pool) CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) 
 	if err := checkAdvertised(inputs.node, spec.resource(), pods*gpusEach); err != nil {
 		return nil, err
 	}
-	reservations, err := p.createAll(ctx, inputs, spec, slices.Repeat([]Selection{{Count: gpusEach}}, pods))
+	reservations, err := p.createAll(ctx, inputs, spec, slices.Repeat([]Selection{{Count: gpusEach}}, pods), nil)
 	if errors.Is(err, api.ErrInsufficient) {
 		err = cmp.Or(p.checkSchedulerView(ctx, inputs.node, spec.resource()), err)
 	}
@@ -56,7 +56,10 @@ func (p *Pool) CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) 
 
 // CreateClaimingSlaves is like [Pool.CreateSlaves] for a node with DRA. It creates a slave pod and a claim for each selection,
 // with the spec's class, and waits until the driver has prepared all of their devices.
-func (p *Pool) CreateClaimingSlaves(ctx context.Context, spec Spec, selections []Selection) ([]Reservation, error) {
+//
+// confirm may be nil. Otherwise the claims are created only if it succeeds. A pod without its claim holds no GPU and can be deleted
+// at once, whereas the kubelet needs seconds to give up a prepared claim.
+func (p *Pool) CreateClaimingSlaves(ctx context.Context, spec Spec, selections []Selection, confirm func() error) ([]Reservation, error) {
 	class := cmp.Or(p.DeviceClass(spec), driverClass(spec.Resource)) // the node may have just changed to the device plugin
 	inputs, err := p.takePrefetched(ctx)
 	if err == nil {
@@ -69,15 +72,15 @@ func (p *Pool) CreateClaimingSlaves(ctx context.Context, spec Spec, selections [
 	for i := range selections {
 		selections[i].Class = class
 	}
-	return p.createAll(ctx, inputs, spec, selections)
+	return p.createAll(ctx, inputs, spec, selections, confirm)
 }
 
 // createAll creates a slave pod for each selection, all at once, and waits for their devices.
-func (p *Pool) createAll(ctx context.Context, inputs podInputs, spec Spec, selections []Selection) ([]Reservation, error) {
+func (p *Pool) createAll(ctx context.Context, inputs podInputs, spec Spec, selections []Selection, confirm func() error) ([]Reservation, error) {
 	reservations, errs := make([]Reservation, len(selections)), make([]error, len(selections))
 	var creating sync.WaitGroup
 	for i, selection := range selections {
-		creating.Go(func() { reservations[i].Slave, errs[i] = p.create(ctx, "", inputs, spec, selection) })
+		creating.Go(func() { reservations[i].Slave, errs[i] = p.create(ctx, "", inputs, spec, selection, confirm) })
 	}
 	creating.Wait()
 	if err := joinDistinct(errs); err != nil {
@@ -107,7 +110,7 @@ func (p *Pool) CreatePlaceholder(ctx context.Context, spec Spec) (string, error)
 	if err != nil {
 		return "", err
 	}
-	return p.create(ctx, "", inputs, spec, selection)
+	return p.create(ctx, "", inputs, spec, selection, nil)
 }
 
 // DryRun makes every check that comes before a slave pod reaches the scheduler. It creates nothing.
@@ -121,7 +124,7 @@ func (p *Pool) DryRun(ctx context.Context, spec Spec, gpus int) error {
 		err = checkAdvertised(inputs.node, spec.resource(), gpus)
 	}
 	if err == nil {
-		_, err = p.create(ctx, dryRunQuery, inputs, spec, selection)
+		_, err = p.create(ctx, dryRunQuery, inputs, spec, selection, nil)
 	}
 	return err
 }
@@ -142,7 +145,8 @@ func (p *Pool) selectAny(ctx context.Context, inputs podInputs, spec Spec, gpus 
 }
 
 // create creates one slave pod, and its claim if the selection has a class. It also returns the pod's name after an error.
-func (p *Pool) create(ctx context.Context, query string, inputs podInputs, spec Spec, selection Selection) (string, error) {
+// confirm is that of [Pool.CreateClaimingSlaves].
+func (p *Pool) create(ctx context.Context, query string, inputs podInputs, spec Spec, selection Selection, confirm func() error) (string, error) {
 	pod := manifest(spec, selection.Count, inputs.node, inputs.image, inputs.options)
 	client, node, err := p.cluster.Connect(ctx)
 	if err != nil {
@@ -157,7 +161,10 @@ func (p *Pool) create(ctx context.Context, query string, inputs podInputs, spec 
 	defer p.awaitingClaim.Delete(pod.Name)
 	useClaim(pod, spec, selection.Count, node, selection.Class)
 	var created metav1.PartialObjectMetadata
-	if err := createPod(ctx, client, query, pod, &created); err != nil {
+	if err = createPod(ctx, client, query, pod, &created); err == nil && confirm != nil {
+		err = confirm()
+	}
+	if err != nil {
 		return pod.Name, err
 	}
 	err = client.Create(ctx, dra.ClaimsPath+query, dra.NewClaim(&created, node, selection.Class, selection.Count, selection.Among), nil)

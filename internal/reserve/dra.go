@@ -17,7 +17,7 @@ func (d DRA) Reserve(ctx context.Context, req Request) (Result, error) {
 	result := Result{Devices: make([]ReservedDevice, len(req.Wants))}
 	if selections := selectionsFor(req); len(selections) > 0 {
 		async.ReportProgress(ctx, "waiting for the scheduler and the DRA driver to prepare "+advice.CountOf(len(selections), "claim"))
-		created, err := d.Slaves.CreateClaimingSlaves(ctx, req.Spec, selections)
+		created, err := d.Slaves.CreateClaimingSlaves(ctx, req.Spec, selections, req.Confirm)
 		for _, r := range created {
 			result.Slaves, result.Devices = append(result.Slaves, r.Slave), assign(req, result.Devices, r)
 		}

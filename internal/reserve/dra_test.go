@@ -139,7 +139,7 @@ func TestASlavePodLosesItsGPUToAPodOfTheOtherKind(t *testing.T) {
 
 func mustClaim(t *testing.T, pool *Pool) (slave string) {
 	t.Helper()
-	got, err := pool.CreateClaimingSlaves(t.Context(), spec, []Selection{{Count: 1, Among: []string{"GPU-0", "GPU-1"}}})
+	got, err := pool.CreateClaimingSlaves(t.Context(), spec, []Selection{{Count: 1, Among: []string{"GPU-0", "GPU-1"}}}, nil)
 	if err != nil || !slices.Equal(got[0].DeviceIDs, []string{"GPU-0"}) {
 		t.Fatalf("got %v, %v", got, err)
 	}
@@ -176,9 +176,23 @@ func TestARefusedClaimNamesThePodToRelease(t *testing.T) {
 	c := newCluster(t)
 	c.refuseClaims = true
 	pool, _ := c.startWithDRA()
-	got, err := pool.CreateClaimingSlaves(t.Context(), spec, []Selection{{Count: 1}})
+	got, err := pool.CreateClaimingSlaves(t.Context(), spec, []Selection{{Count: 1}}, nil)
 	testenv.WantError(t, err, api.ErrDenied, "create a slave pod's ResourceClaim")
 	c.wantPods(1)
+	mustRelease(t, pool, got[0].Slave)
+	c.wantPods(0)
+}
+
+func TestAnUnconfirmedRequestCreatesNoClaim(t *testing.T) {
+	c := newCluster(t)
+	pool, _ := c.startWithDRA()
+	got, err := pool.CreateClaimingSlaves(t.Context(), spec, []Selection{{Count: 1}}, func() error { return api.Errorf(api.ErrDenied, "over quota") })
+	testenv.WantError(t, err, api.ErrDenied, "over quota")
+	c.change(func() {
+		if len(c.claims) > 0 {
+			t.Errorf("got the claims %v", c.claims)
+		}
+	})
 	mustRelease(t, pool, got[0].Slave)
 	c.wantPods(0)
 }

@@ -16,6 +16,9 @@ type Request struct {
 	Selective bool
 	// Partial says that the caller keeps whatever it gets, so each device is to have a slave pod of its own, even in a gang.
 	Partial bool
+	// Confirm, if set, waits for a check that the caller makes in parallel, and returns its result.
+	// A [Reserver] calls it before it takes GPUs that would be slow to give back.
+	Confirm func() error
 }
 
 // Result is what a [Request] got. It is also valid after an error, since some slave pods may exist then, and have their devices.
@@ -43,7 +46,7 @@ type Reserver interface {
 type SlaveCreator interface {
 	ClassChooser
 	CreateSlaves(ctx context.Context, spec Spec, pods, gpusEach int) ([]Reservation, error)
-	CreateClaimingSlaves(ctx context.Context, spec Spec, selections []Selection) ([]Reservation, error)
+	CreateClaimingSlaves(ctx context.Context, spec Spec, selections []Selection, confirm func() error) ([]Reservation, error)
 	CheckRoom(ctx context.Context, spec Spec, pods, gpusEach int) error
 	DryRun(ctx context.Context, spec Spec, gpus int) error
 }
