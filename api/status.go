@@ -35,7 +35,7 @@ type Waiter struct {
 	// Source is [SourceSocket], [SourceAnnotation] or [SourcePod].
 	Source string    `json:"source"`
 	Since  time.Time `json:"since"`
-	// Until is when the request times out. It is zero for an annotation request whose pod sets no time to wait.
+	// Until is when the request times out. It is zero for an annotation request whose pod does not set gpuhotplug.io/wait.
 	Until time.Time `json:"until,omitzero"`
 	// Blocking says that later requests may not take the GPUs that this request needs.
 	Blocking bool `json:"blocking"`

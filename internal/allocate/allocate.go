@@ -35,6 +35,7 @@ func (t *Ticket) Allocate(ctx context.Context, prepare func(context.Context) err
 	defer cancel()
 	// The quota is acquired in parallel with the reservation, which saves time. It is acquired first if the reservation
 	// could preempt a pod, hold every free GPU or take a placeholder, since a request over its quota must do none of those.
+	// The reserver also waits for it before taking GPUs that are slow to release: see [reserve.Request.Confirm].
 	acquired := sync.OnceValue(func() error { return t.acquireQuota(ctx, false) })
 	go acquired() //nolint:errcheck // the later calls return the error
 	if err = prepare(ctx); err == nil && (t.request.Pod.Priority.Preempts || t.entry.selective || len(a.deps.Placeholders.Names()) > 0) {
@@ -112,8 +113,8 @@ func (t *Ticket) observe(ctx context.Context) (node snapshot, err error) {
 	} else if err != nil {
 		return node, err
 	}
-	// The queue must not expect a preemption where that frees no GPU. The slave pod still gets the target's preemption policy,
-	// because the scheduler can preempt for its CPU or memory.
+	// On some nodes the scheduler never preempts a pod to free a GPU, and the queue must not wait for that. The slave pod still gets
+	// the target's preemption policy, because the scheduler can preempt for its CPU or memory.
 	t.entry.spec.Priority.Preempts = t.request.Pod.Priority.Preempts && t.allocator.deps.Pool.CanPreempt()
 	defer func() { t.entry.capacity = len(idsOf(node.allocatable, t.entry.Resource)) }()
 	asked := reserve.Spec{Resource: t.request.Resource, DeviceClass: t.request.DeviceClass}

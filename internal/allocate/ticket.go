@@ -32,7 +32,7 @@ type Request struct {
 	Missing  func(ledger.Attachments) int
 	Total    int
 	Resource string
-	// DeviceClass is that of a [reserve.Spec].
+	// DeviceClass is the class to take the GPUs from. Empty means the default, and a node without DeviceClasses refuses any other value.
 	DeviceClass string
 	Gang        bool
 	Terms       target.Terms

@@ -42,7 +42,7 @@ func isDriverClass(class string) bool { return class == dra.GPUClass || class ==
 // ClassChooser says which DeviceClass a slave pod would use. [Pool] implements it.
 type ClassChooser interface{ DeviceClass(Spec) string }
 
-// CheckSupported fails for a spec that this kind of node cannot serve, which is one with a DeviceClass under the device plugin.
+// CheckSupported fails if the spec names a DeviceClass and the node uses the device plugin.
 func CheckSupported(node ClassChooser, asked Spec) error {
 	if asked.DeviceClass != "" && node.DeviceClass(asked) == "" {
 		return api.Errorf(api.ErrUnsupported, "this node uses the device plugin, which has no DeviceClasses: ask without one")

@@ -145,7 +145,7 @@ func (p *Pool) selectAny(ctx context.Context, inputs podInputs, spec Spec, gpus 
 }
 
 // create creates one slave pod, and its claim if the selection has a class. It also returns the pod's name after an error.
-// confirm is that of [Pool.CreateClaimingSlaves].
+// If confirm is not nil, it is called between creating the pod and the claim, and an error from it prevents the claim.
 func (p *Pool) create(ctx context.Context, query string, inputs podInputs, spec Spec, selection Selection, confirm func() error) (string, error) {
 	pod := manifest(spec, selection.Count, inputs.node, inputs.image, inputs.options)
 	client, node, err := p.cluster.Connect(ctx)

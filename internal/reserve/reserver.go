@@ -16,7 +16,7 @@ type Request struct {
 	Selective bool
 	// Partial says that the caller keeps whatever it gets, so each device is to have a slave pod of its own, even in a gang.
 	Partial bool
-	// Confirm, if set, waits for a check that the caller makes in parallel, and returns its result.
+	// Confirm, if set, waits for a check that the caller makes in parallel, such as that of the quota, and returns its result.
 	// A [Reserver] calls it before it takes GPUs that would be slow to give back.
 	Confirm func() error
 }

@@ -14,7 +14,8 @@ import (
 // Checkpointed returns a channel that is closed when the kubelet next replaces one of its checkpoints.
 func (n *Node) Checkpointed() <-chan struct{} { return n.checkpointed.Next() }
 
-// WatchCheckpoints serves [Node.Checkpointed] until ctx ends. Like [Node.Run], it starts only once the node is known to need it.
+// WatchCheckpoints watches the kubelet's directory for [Node.Checkpointed] until ctx ends, and logs a failure.
+// Like [Node.Run], it starts only when a ResourceSlice or a claim is first asked for.
 func (n *Node) WatchCheckpoints(ctx context.Context, log *slog.Logger) {
 	select {
 	case <-ctx.Done():
@@ -26,7 +27,7 @@ func (n *Node) WatchCheckpoints(ctx context.Context, log *slog.Logger) {
 	}
 }
 
-// watchCheckpoints always returns an error, which means nothing if ctx has ended.
+// watchCheckpoints runs until inotify fails. The end of ctx closes the descriptor, so it also causes an error.
 func (n *Node) watchCheckpoints(ctx context.Context) error {
 	fd, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
 	if err != nil {
